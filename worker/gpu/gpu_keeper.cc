@@ -75,18 +75,20 @@ void GpuKeeper::Gpu::Take(const GuardReading& latest, absl::Time now) {
   if (latest.refusals != reading.refusals) refused_time = now;
   reading = latest;
   Remember(highs, reading.high_water, now, std::less_equal());
-  Remember(lows, reading.counted, now, std::greater_equal());
+  Remember(listed_lows, reading.counted - reading.unlisted, now, std::greater_equal());
+  Remember(unlisted_lows, reading.unlisted_throughout, now, std::greater_equal());
 }
 
 void GpuKeeper::Gpu::Compare(Bytes measured) {
+  const Bytes held = measured + unlisted_lows.front().second;
   // The count at the reading's moment is not known, only its bounds. What was missed changes only
   // as far as those prove, so a job that allocates or frees quickly is neither blamed nor excused.
-  uncounted = std::clamp(uncounted, std::max<Bytes>(0, measured - highs.front().second),
-                         std::max<Bytes>(0, measured - lows.front().second));
+  uncounted = std::clamp(uncounted, std::max<Bytes>(0, held - highs.front().second),
+                         std::max<Bytes>(0, measured - listed_lows.front().second));
   // The driver also lists the processes that have a context and have allocated nothing.
   const int contexts = std::max({1, reading.processes, orders.processes()});
-  escaped = measured > orders.budget_bytes() &&
-            uncounted > ContextAllowance(grant.total_bytes()) * contexts;
+  escaped =
+      held > orders.budget_bytes() && uncounted > ContextAllowance(grant.total_bytes()) * contexts;
 }
 
 bool GpuKeeper::broke_cap() const {

@@ -50,8 +50,10 @@ class GpuKeeper {
     GuardReading reading;
     // The guard's recent high-water marks: oldest and highest first.
     std::deque<std::pair<absl::Time, Bytes>> highs;
-    // And its recent counts: oldest and lowest first.
-    std::deque<std::pair<absl::Time, Bytes>> lows;
+    // Its recent counts of what the driver lists by process, and of what it does not: oldest and
+    // lowest first.
+    std::deque<std::pair<absl::Time, Bytes>> listed_lows;
+    std::deque<std::pair<absl::Time, Bytes>> unlisted_lows;
     Bytes uncounted = 0;
     GpuPeak peak;
     // The server has said, at some time, that the job is past trying out sizes.

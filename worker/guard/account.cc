@@ -145,6 +145,11 @@ GuardReading GuardAccount::Read(size_t gpu) {
   reading.refused_size = Sane(shared.refused_size);
   reading.high_water =
       std::max({peak, reading.counted, std::exchange(line.last_counted, reading.counted)});
+  reading.unlisted = std::min(reading.counted,
+                              guard::Sum(*shared_, static_cast<int>(gpu), &guard::Share::unlisted));
+  const Bytes kept =
+      std::exchange(line.last_unlisted, reading.unlisted) - Sane(shared.unlisted_freed.exchange(0));
+  reading.unlisted_throughout = std::clamp<Bytes>(kept, 0, reading.unlisted);
   const int seats = guard::SeatsUsed(*shared_);
   for (int seat = 0; seat < seats; ++seat) {
     reading.wanted = std::max(reading.wanted, Sane(shared.shares[seat].wanted));

@@ -35,6 +35,10 @@ struct GuardReading {
   Bytes counted = 0;
   // The highest `counted` since the previous Read.
   Bytes high_water = 0;
+  // The part of `counted` that the driver leaves out of its figures by process, which is NVIDIA's
+  // managed memory, and how much of it has been held ever since the previous Read.
+  Bytes unlisted = 0;
+  Bytes unlisted_throughout = 0;
   // The highest `counted` so far, but it falls when the job gives up a trial: an allocation that
   // was sized by what was free, or all that led up to a refusal.
   Bytes needed = 0;
@@ -87,6 +91,7 @@ class GuardAccount {
     std::string id;
     guard::Limits limits;
     Bytes last_counted = 0;
+    Bytes last_unlisted = 0;
     bool touched = false;
   };
 

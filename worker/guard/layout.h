@@ -12,7 +12,7 @@
 namespace trainshed::guard {
 
 // Changes with the layout, since a long job's new processes may load a newer guard.
-inline constexpr uint64_t kMagic = 0x3230'4452'4155'4754;
+inline constexpr uint64_t kMagic = 0x3330'4452'4155'4754;
 inline constexpr int kMaxGpus = 16;
 inline constexpr int kSeats = 256;
 inline constexpr int kMaxIdLength = 63;
@@ -47,6 +47,8 @@ struct Share {
   Figure counted;
   // `counted`, plus what the process is about to count if no sibling is doing the same.
   Figure claimed;
+  // The part of `counted` that the driver leaves out of the process's figure.
+  Figure unlisted;
   Figure wanted;
   Figure touched;
 };
@@ -66,6 +68,8 @@ struct GpuAccount {
   Figure timed_out_edition;
 
   Figure high_water;
+  // Since the worker last looked.
+  Figure unlisted_freed;
   // These two are as in GuardReading.
   Figure needed;
   Figure told_of_less;

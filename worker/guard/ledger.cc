@@ -21,6 +21,7 @@ bool SetLock(int file, int seat, short type) {
 void EmptySeat(Account& account, int seat) {
   for (GpuAccount& gpu : account.gpus) {
     Share& share = gpu.shares[seat];
+    share.unlisted = 0;
     share.counted = 0;
     share.claimed = 0;
     share.wanted = 0;

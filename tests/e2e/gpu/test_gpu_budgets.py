@@ -230,6 +230,36 @@ def test_managed_memory_is_counted_once(shed, gpus, vendor):
 
 
 @BOTH_VENDORS
+def test_managed_memory_does_not_hide_a_context(shed, gpus, vendor):
+    card = gpus.add(vendor, 16 * GIB)
+    gpus.serve(shed)
+    then = ["free", "alloc=2G", "wait=end"]
+    job_id = start_holding(shed, "4G:managed", until="swap", then=then)
+    shed.wait_for(job_id, lambda job: gpu_of(job)["used_bytes"] == 4 * GIB + card.context)
+    make(shed, "swap")
+    shed.wait_for(job_id, lambda job: gpu_of(job)["used_bytes"] == 2 * GIB + card.context)
+    make(shed, "end")
+    assert gpu_of(shed.wait(job_id))["peak_bytes"] == 4 * GIB + card.context
+
+
+def test_managed_memory_does_not_hide_what_bypasses_the_guard(shed, gpus):
+    gpus.add("nvidia", 16 * GIB)
+    gpus.serve(shed)
+    command = steps("alloc=5G:managed", "alloc=4G:unseen", "wait=end")
+    job = shed.wait(shed.submit("--gpu-memory=6G", "--retries=0", *command))
+    assert causes(job) == ["device_oom"]
+
+
+def test_managed_memory_that_comes_and_goes_is_not_counted_twice(shed, gpus):
+    card = gpus.add("nvidia", 16 * GIB)
+    gpus.serve(shed)
+    turn = ["alloc=4G:managed", "sleep=0.15", "free", "alloc=4G", "sleep=0.05", "free"]
+    job = shed.wait(shed.submit("--gpu-memory=5G", "--retries=0", *steps(*turn * 25)))
+    assert causes(job) == ["none"]
+    assert gpu_of(job)["peak_bytes"] <= 4 * GIB + card.context
+
+
+@BOTH_VENDORS
 def test_a_new_job_that_can_do_with_less_does_not_wait_for_a_neighbour(shed, gpus, vendor):
     gpus.add(vendor, 16 * GIB)
     gpus.serve(shed)

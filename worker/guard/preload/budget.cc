@@ -244,6 +244,13 @@ void Refund(int gpu, int64_t size) {
   WakeSleepers(JobAccount()->gpus[gpu]);
 }
 
+void NoteUnlisted(int gpu, int64_t change) {
+  Share* share = OwnShare(gpu);
+  if (share == nullptr) return;
+  if (change < 0) JobAccount()->gpus[gpu].unlisted_freed -= change;
+  share->unlisted += change;
+}
+
 void NotePeak(int gpu, int64_t count) {
   GpuAccount& account = JobAccount()->gpus[gpu];
   RaiseTo(account.high_water, count);

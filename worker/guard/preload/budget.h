@@ -25,6 +25,10 @@ void Refund(int gpu, int64_t size);
 // Counts what the driver has given already, whatever the limits.
 void ChargeAnyway(int gpu, int64_t size);
 
+// Records that more, or less, of what is counted is missing from the driver's figure for this
+// process.
+void NoteUnlisted(int gpu, int64_t change);
+
 // Records a count that Charge returned, once the driver has really given the memory.
 void NotePeak(int gpu, int64_t count);
 

@@ -26,6 +26,8 @@ inline bool Guarding() { return !in_driver && JobAccount() != nullptr; }
 struct Place {
   int gpu = kUncounted;
   uint64_t owner = kNoOwner;
+  // As in Holding.
+  bool unlisted = false;
 };
 
 // The same for a stream-ordered one.
@@ -64,7 +66,7 @@ auto Charged(Place place, int64_t size, Call call, Refuse refuse, Keep keep,
   const std::optional<int64_t> count = Charge(place.gpu, size, extent);
   if (!count) return refuse();
   const auto result = call();
-  if (result == 0) return keep(Holding{place.gpu, size, place.owner}, *count);
+  if (result == 0) return keep(Holding{place.gpu, size, place.owner, place.unlisted}, *count);
   Refund(place.gpu, size);
   return result;
 }

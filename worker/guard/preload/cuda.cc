@@ -251,7 +251,9 @@ CUresult cuMemAllocPitch_v2(CUdeviceptr* address, size_t* pitch, size_t width, s
 }
 
 CUresult cuMemAllocManaged(CUdeviceptr* address, size_t size, unsigned int flags) {
-  return Cuda::Allocate(CurrentPlace(), address, size,
+  Place place = CurrentPlace();
+  place.unlisted = true;
+  return Cuda::Allocate(place, address, size,
                         [&] { return DRIVER(cuMemAllocManaged)(address, size, flags); });
 }
 

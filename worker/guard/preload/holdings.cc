@@ -38,6 +38,11 @@ struct State {
 
 void Refund(const Holding& holding) { guard::Refund(holding.gpu, holding.size); }
 
+// For a holding that has left `by_address`.
+void Forget(const Holding& holding) {
+  if (holding.unlisted) NoteUnlisted(holding.gpu, -holding.size);
+}
+
 void EndUse(Block* block) {
   if (--block->uses > 0) return;
   Refund(block->holding);
@@ -62,19 +67,29 @@ void AddReference(Table<Handle>& handles, uint64_t handle, Block* block) {
 
 void Hold(uint64_t address, const Holding& holding) {
   const Locked<State> state;
-  if (const std::optional<Holding> stale = state->by_address.Take(address)) Refund(*stale);
-  if (!state->by_address.Add(address, holding)) Refund(holding);
+  if (const std::optional<Holding> stale = state->by_address.Take(address)) {
+    Forget(*stale);
+    Refund(*stale);
+  }
+  if (!state->by_address.Add(address, holding)) return Refund(holding);
+  if (holding.unlisted) NoteUnlisted(holding.gpu, holding.size);
 }
 
-std::optional<Holding> Take(uint64_t address) { return Locked<State>()->by_address.Take(address); }
+std::optional<Holding> Take(uint64_t address) {
+  const std::optional<Holding> holding = Locked<State>()->by_address.Take(address);
+  if (holding) Forget(*holding);
+  return holding;
+}
 
 bool HoldsAny() { return !Locked<State>()->by_address.empty(); }
 
 void RefundOwner(uint64_t owner) {
   if (owner == kNoOwner) return;
   Locked<State>()->by_address.RemoveIf([&](uint64_t, const Holding& holding) {
-    if (holding.owner == owner) Refund(holding);
-    return holding.owner == owner;
+    if (holding.owner != owner) return false;
+    Forget(holding);
+    Refund(holding);
+    return true;
   });
 }
 

@@ -15,6 +15,8 @@ struct Holding {
   int64_t size = 0;
   // The context that takes the memory with it.
   uint64_t owner = kNoOwner;
+  // The driver leaves it out of the process's figure. Only for memory known by its address.
+  bool unlisted = false;
 };
 
 // Memory known by its address. Take it before the driver frees it, since another thread may be

@@ -54,19 +54,23 @@ def job_use(rig: Rig) -> str:
 
 
 def managed(rig: Rig) -> str:
-    """Managed memory counts as the job's, and not again as another program's."""
+    """Managed memory counts as the job's, beside its context, and not as another program's."""
     if rig.kind != "cuda":
         raise NotApplicableError("only NVIDIA's driver leaves it out of a process's figure")
     taken = min(rig.share(0.5), 4 * GIB)
     others = rig.device()["others_bytes"]
-    job = rig.job("--gpus=1", "--retries=0", first=[f"take:{MIB}", f"take_managed:{taken}"])
+    job = rig.job("--gpus=1", "--retries=0", first=[f"take:{MIB}"])
     job.ready()
-    time.sleep(2)  # For the reading to include it.
+    time.sleep(1)  # For the reading to include its context.
+    before = job.gpu()["used_bytes"]
+    job.ask("take_managed", taken)
+    time.sleep(4)  # Until no reading from before it has any effect.
     used, more = job.gpu()["used_bytes"], rig.device()["others_bytes"] - others
-    require(taken <= used <= taken + _LARGEST_CONTEXT, f"{size(taken)} were read as {size(used)}")
+    found = f"{size(taken)} took the job from {size(before)} to {size(used)}"
+    require(before + taken <= used <= taken + _LARGEST_CONTEXT, found)
     require(more < taken / 2, f"{size(more)} of it also counted as other programs'")
     job.finish()
-    return f"{size(taken)} were read as {size(used)}"
+    return found
 
 
 def host_use(rig: Rig) -> str:
