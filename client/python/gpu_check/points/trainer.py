@@ -69,8 +69,7 @@ def _make_model(rig: Rig, name: str) -> None:
     _output(rig, "--device=cpu", "--", checker, "randomize", "empty.keras", f"{name}.keras")
 
 
-def _in_use(rig: Rig) -> int:
-    device = rig.device()
+def _in_use(device: Json) -> int:
     return int(device["used_bytes"] + device["others_bytes"])
 
 
@@ -81,7 +80,7 @@ def _fit(rig: Rig, name: str, *flags: str) -> Fit:
     command = [str(server.programs / "trainshed"), "fit", f"{name}.keras", f"--x={name}-x.npy"]
     command += [f"--y={name}-y.npy", "--seed=1", "--retries=0", "--quiet", *flags]
     command += ["--history=history.json", "--output=trained.keras"]
-    before = _in_use(rig)
+    before = _in_use(rig.device())
     readings = [before]
     log = server.folder / "fit.log"
     with (
@@ -90,7 +89,9 @@ def _fit(rig: Rig, name: str, *flags: str) -> Fit:
     ):
 
         def has_ended() -> bool:
-            readings.append(_in_use(rig))
+            # Between a job's end and the next reading, its whole budget stands as other programs'.
+            if (device := rig.device())["budgeted_bytes"]:
+                readings.append(_in_use(device))
             return fit.poll() is not None
 
         try:
