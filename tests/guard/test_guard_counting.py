@@ -196,6 +196,21 @@ def test_a_pool_gives_up_what_it_keeps_before_anything_is_refused(gpus, make_job
     assert card.peak() == 80 * MIB
 
 
+def test_a_pool_that_reserves_in_steps_passes_the_budget_by_less_than_one(gpus, make_job):
+    card = gpus.add("nvidia", context=0, pool_step=32 * MIB)
+    job = make_job(card)
+    job.limit(50 * MIB)
+    process = job.process()
+    assert process.alloc(MIB, "async")
+    assert job.read().counted == card.used() == 32 * MIB
+    large = process.alloc(40 * MIB, "async")
+    assert job.read().counted == card.used() == 64 * MIB
+    assert process.alloc(MIB, "async") is None
+    process.free(large, "async")
+    assert process.alloc(MIB, "async")
+    assert job.read().counted == card.used() == 32 * MIB
+
+
 @both_vendors
 def test_a_destroyed_pool_is_refunded(make_job, vendor):
     job = make_job(vendor=vendor)

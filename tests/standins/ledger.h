@@ -23,6 +23,7 @@ struct Settings {
   int64_t total;
   int64_t reserved;
   int64_t context;
+  int64_t pool_step;
   int64_t display;
   int64_t utilization;
   int64_t utilization_each;

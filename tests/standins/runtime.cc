@@ -156,6 +156,12 @@ Code Runtime::AllocatePitched(Context* context, uint64_t width, uint64_t height,
   return Allocate(context, bytes, address);
 }
 
+uint64_t Runtime::InSteps(const Pool& pool, uint64_t bytes) const {
+  if (pool.device == kHost || bytes == 0) return bytes;
+  const uint64_t step = SettingsOf(pool.device).pool_step;
+  return std::max(bytes, (bytes + step - 1) / step * step);
+}
+
 Code Runtime::AllocateFromPool(Pool* pool, uint64_t bytes, uint64_t* address) {
   const std::lock_guard lock(mutex_);
   if (pool == nullptr || address == nullptr) return kInvalidValue;
@@ -163,7 +169,7 @@ Code Runtime::AllocateFromPool(Pool* pool, uint64_t bytes, uint64_t* address) {
     *address = 0;
     return kOk;
   }
-  const uint64_t lacking = bytes - std::min(bytes, pool->reserved - pool->used);
+  const uint64_t lacking = InSteps(*pool, bytes - std::min(bytes, pool->reserved - pool->used));
   if (!Take(pool->device, lacking)) return kOutOfMemory;
   pool->reserved += lacking;
   pool->used += bytes;
@@ -193,7 +199,7 @@ Pool* Runtime::MakePool(int device) {
 
 void Runtime::Trim(Pool* pool, uint64_t keep) {
   const std::lock_guard lock(mutex_);
-  keep = std::clamp(keep, pool->used, pool->reserved);
+  keep = InSteps(*pool, std::clamp(keep, pool->used, pool->reserved));
   Give(pool->device, std::exchange(pool->reserved, keep) - keep);
 }
 

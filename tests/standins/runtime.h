@@ -101,6 +101,7 @@ class Runtime {
 
   bool Take(int device, uint64_t bytes, bool managed = false);
   void Give(int device, uint64_t bytes, bool managed = false);
+  uint64_t InSteps(const Pool& pool, uint64_t bytes) const;
   Code Add(const Block& block, uint64_t* address);
 
   const Vendor vendor_;

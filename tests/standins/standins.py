@@ -23,6 +23,7 @@ _SETTINGS = {
     "total": 16 * GIB,
     "reserved": 0,  # What the driver keeps of the total.
     "context": 520 * MIB,  # What a process holds before it allocates anything.
+    "pool_step": 1,  # A pool reserves whole steps. An H100's are 32 MiB, too coarse for most tests.
     "display": False,
     "utilization": 0,  # In percent. On NVIDIA, -1 is "not supported".
     "utilization_each": 0,  # Added for each process on the card.
