@@ -4,12 +4,13 @@ trainshed_library(base_values
 target_compile_definitions(base_values PUBLIC TRAINSHED_VERSION="${PROJECT_VERSION}")
 
 trainshed_library(base
-  SOURCES account.cc code_fingerprint.cc digest.cc doorbell.cc file.cc folder.cc home.cc log_frame.cc
-          process.cc settings_file.cc spawn.cc text_file.cc worker_order.cc
+  SOURCES account.cc code_fingerprint.cc digest.cc doorbell.cc file.cc file_copy.cc folder.cc
+          home.cc log_frame.cc process.cc settings_file.cc spawn.cc text_file.cc worker_order.cc
   DEPS base_values absl::cleanup OpenSSL::Crypto)
 
 trainshed_library(base_rpc
-  SOURCES rpc/access_code.cc rpc/blob_client.cc rpc/channel.cc rpc/host_port.cc rpc/manifest.cc
+  SOURCES rpc/access_code.cc rpc/blob_client.cc rpc/channel.cc rpc/editable_installs.cc
+          rpc/file_client.cc rpc/host_port.cc rpc/job_files.cc rpc/manifest.cc
   DEPS base proto_services absl::flat_hash_map absl::flat_hash_set)
 
 trainshed_library(base_json

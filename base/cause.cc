@@ -40,6 +40,8 @@ std::string_view CauseName(Cause cause) {
       return "worker_lost";
     case Cause::kCancelled:
       return "cancelled";
+    case Cause::kTransientIo:
+      return "transient_io";
   }
   return "unknown";
 }

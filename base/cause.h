@@ -24,6 +24,7 @@ enum class Cause {
   kTimeout,
   kWorkerLost,
   kCancelled,
+  kTransientIo,
 };
 
 // The word that users see, such as "host_oom".

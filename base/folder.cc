@@ -123,6 +123,10 @@ bool LinkStaysInside(std::string_view path, std::string_view target) {
 
 absl::StatusOr<Folder> Folder::Open(const Path& root) {
   RETURN_IF_ERROR(MakeFolders(root, 0777));
+  return OpenExisting(root);
+}
+
+absl::StatusOr<Folder> Folder::OpenExisting(const Path& root) {
   ASSIGN_OR_RETURN(Fd fd, OpenFile(root, O_PATH | O_DIRECTORY));
   return Folder(root, std::move(fd));
 }
@@ -162,20 +166,36 @@ absl::Status Folder::MakeFile(std::string_view path, mode_t mode,
   });
 }
 
-absl::StatusOr<Fd> Folder::Descend(const Path& relative) const {
+absl::StatusOr<Fd> Folder::OpenBelow(std::string_view path, int flags) const {
+  RETURN_IF_ERROR(CheckRelativePath(path));
+  const Path relative(path);
+  ASSIGN_OR_RETURN(const Fd parent, Descend(relative.parent_path(), /*make=*/false));
+  Fd file(openat(parent.get(), relative.filename().c_str(), flags | O_NOFOLLOW | O_CLOEXEC));
+  if (!file) return ErrnoError("open", root_ / relative);
+  return file;
+}
+
+std::optional<struct stat> Folder::Inspect(std::string_view path) const {
+  const absl::StatusOr<Fd> file = OpenBelow(path, O_PATH);
+  struct stat info{};
+  return file.ok() && fstat(file->get(), &info) == 0 ? std::optional(info) : std::nullopt;
+}
+
+absl::StatusOr<Fd> Folder::Descend(const Path& relative, bool make) const {
   constexpr int kFlags = O_PATH | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC;
   Fd current(openat(fd_.get(), ".", kFlags));
   if (!current) return ErrnoError("open", root_);
   Path reached = root_;
   for (const Path& part : relative) {
     reached /= part;
-    if (mkdirat(current.get(), part.c_str(), 0777) != 0 && errno != EEXIST) {
+    if (make && mkdirat(current.get(), part.c_str(), 0777) != 0 && errno != EEXIST) {
       return ErrnoError("make the folder", reached);
     }
     Fd next(openat(current.get(), part.c_str(), kFlags));
     if (!next && errno == ENOTDIR) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          "cannot write below ", Printable(reached.native()), ": it is a link or a file"));
+      return absl::FailedPreconditionError(absl::StrCat("cannot ", make ? "write" : "read",
+                                                        " below ", Printable(reached.native()),
+                                                        ": it is a link or a file"));
     }
     if (!next) return ErrnoError("open", reached);
     current = std::move(next);

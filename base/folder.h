@@ -1,5 +1,8 @@
 #pragma once
 
+#include <sys/stat.h>
+
+#include <optional>
 #include <string_view>
 
 #include "absl/functional/function_ref.h"
@@ -21,6 +24,9 @@ class Folder {
  public:
   // Makes the folder if it is missing.
   static absl::StatusOr<Folder> Open(const Path& root);
+  static absl::StatusOr<Folder> OpenExisting(const Path& root);
+
+  const Path& root() const { return root_; }
 
   absl::Status MakeFolder(std::string_view path) const;
   // Replaces any file or link at `path`. The target is the caller's to check.
@@ -29,10 +35,15 @@ class Folder {
   absl::Status MakeFile(std::string_view path, mode_t mode,
                         absl::FunctionRef<absl::Status(const Fd&)> fill) const;
 
+  // Opens what is at `path`, through no link.
+  absl::StatusOr<Fd> OpenBelow(std::string_view path, int flags) const;
+  // Nothing if it is missing, or below a link. A link itself is not followed.
+  std::optional<struct stat> Inspect(std::string_view path) const;
+
  private:
   Folder(Path root, Fd fd) : root_(std::move(root)), fd_(std::move(fd)) {}
 
-  absl::StatusOr<Fd> Descend(const Path& relative) const;
+  absl::StatusOr<Fd> Descend(const Path& relative, bool make = true) const;
   // Has `create` make an entry under a temporary name, then moves it to `path`.
   absl::Status Place(std::string_view path,
                      absl::FunctionRef<absl::Status(int parent, const char* name)> create) const;

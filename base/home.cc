@@ -48,10 +48,10 @@ absl::StatusOr<Path> SiblingProgram(std::string_view name) {
   return sibling;
 }
 
-absl::StatusOr<Path> GuardLibrary() {
+absl::StatusOr<Path> InstalledLibrary(std::string_view name) {
   std::error_code error;
   const Path self = std::filesystem::read_symlink("/proc/self/exe", error);
-  Path library = self.parent_path().parent_path() / "lib/trainshed" / kGuardLibraryName;
+  Path library = self.parent_path().parent_path() / "lib/trainshed" / name;
   if (!error && Exists(library)) return library;
   return absl::NotFoundError(absl::StrCat(Printable(library.native()), " is not installed"));
 }

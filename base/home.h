@@ -23,8 +23,9 @@ inline constexpr int kExitAlreadyRunning = 3;
 absl::StatusOr<Path> SiblingProgram(std::string_view name);
 
 inline constexpr char kGuardLibraryName[] = "libtrainshed-guard.so";
+inline constexpr char kTracerLibraryName[] = "libtrainshed-tracer.so";
 
-// The guard that was installed with the running program.
-absl::StatusOr<Path> GuardLibrary();
+// One of those two, as installed with the running program.
+absl::StatusOr<Path> InstalledLibrary(std::string_view name);
 
 }  // namespace trainshed

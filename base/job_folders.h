@@ -1,6 +1,8 @@
 // A job's private folders, which its workers fill and the server removes.
 #pragma once
 
+#include <string>
+
 #include "base/file.h"
 
 namespace trainshed {
@@ -14,6 +16,10 @@ struct JobFolders {
   Path work() const { return root / "work"; }
   // Present once `work` holds the whole upload: the manifest that it was made from.
   Path unpacked() const { return root / "unpacked"; }
+  // The inode of each of that manifest's entries, which tells a file from one moved into its place.
+  Path unpacked_inodes() const { return root / "unpacked-inodes"; }
+  // Present once the job has the files of the job that it resumes.
+  Path inherited() const { return root / "inherited"; }
   Path input() const { return root / "input"; }
   // Present once `input` is whole: the ID of the boot in which it was written.
   Path input_unpacked() const { return root / "input-unpacked"; }
@@ -25,6 +31,17 @@ struct JobFolders {
   // Made afresh for each attempt that has a GPU.
   Path guard_account() const { return Local() / "guard"; }
   Path checkpoints() const { return root / "checkpoints"; }
+  // The copies of dead attempts' files. Each has a folder for each area; see base/rpc/job_files.h.
+  Path attempts() const { return root / "attempts"; }
+  Path attempt(int number) const { return attempts() / std::to_string(number); }
+  // A trainshed.store.v1.WriteHistory.
+  Path history() const { return root / "history"; }
+  // The same of the job that this one resumes.
+  Path inherited_history() const { return root / "inherited-history"; }
+  // Written just before a command starts: the attempt's number, and the ID of the boot.
+  Path started() const { return root / "started"; }
+  // Made afresh for each attempt: the tracer's files, and links to editable packages.
+  Path trace() const { return Local() / "trace"; }
   // Under flock() while a worker in a pod lives.
   Path lock() const { return root / "lock"; }
 

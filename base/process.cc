@@ -49,9 +49,11 @@ std::optional<ProcessInfo> ReadProcess(pid_t pid) {
       .name = stat.substr(open + 1, close - open - 1),
       .dead = (state == "Z" || state == "X") && field(20) <= 1,
       .stopped = state == "T" || state == "t",
+      .working = state == "R" || state == "D",
       .page_faults = field(10),
       .cpu_time =
           absl::Seconds(field(14) + field(15) + field(16) + field(17)) / sysconf(_SC_CLK_TCK),
+      .own_cpu_time = absl::Seconds(field(14) + field(15)) / sysconf(_SC_CLK_TCK),
   };
 }
 
@@ -117,6 +119,8 @@ std::optional<uint64_t> ReadMarker(pid_t pid) {
   if (prlimit(pid, RLIMIT_RSS, nullptr, &limit) != 0) return std::nullopt;
   return limit.rlim_cur;
 }
+
+bool IsInsideJob() { return ReadMarker(getpid()).value_or(0) >> 61 == 1; }
 
 std::string BootId() {
   return std::string(

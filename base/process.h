@@ -32,9 +32,12 @@ struct ProcessInfo {
   bool dead = false;
   // Stopped by a signal or a debugger.
   bool stopped = false;
+  // Its first thread is computing, or waiting for a CPU or a disk.
+  bool working = false;
   int64_t page_faults = 0;
   // Its own, and that of the children it has waited for.
   absl::Duration cpu_time;
+  absl::Duration own_cpu_time;
 };
 
 // Nothing if the process is gone.
@@ -62,6 +65,8 @@ void SignalProcess(ProcessId process, int signal);
 // there it is RLIMIT_RSS, which is not enforced either.
 absl::Status MarkThisProcess(uint64_t marker);
 std::optional<uint64_t> ReadMarker(pid_t pid);
+// Whether this process has the marker of some server's job: 62 bits, with the top one set.
+bool IsInsideJob();
 
 // Differs after every restart of the machine.
 std::string BootId();

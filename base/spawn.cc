@@ -2,12 +2,14 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/wait.h>
 
 #include <cerrno>
 #include <csignal>
 
 #include "absl/cleanup/cleanup.h"
 #include "base/file.h"
+#include "base/status_macros.h"
 
 namespace trainshed {
 
@@ -58,6 +60,17 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const StandardStre
                        NullTerminated(command).data(), NullTerminated(environment).data());
   if (errno != 0) return ErrnoError("run", command.front());
   return child;
+}
+
+absl::StatusOr<std::string> OutputOf(std::vector<std::string> command) {
+  ASSIGN_OR_RETURN(Pipe output, MakePipe());
+  ASSIGN_OR_RETURN(const pid_t child,
+                   Spawn(std::move(command),
+                         {.output = output.writer.get(), .errors = StandardStreams::kNowhere}));
+  output.writer.Close();
+  absl::StatusOr<std::string> text = ReadAll(output.reader);
+  waitpid(child, nullptr, 0);
+  return text;
 }
 
 }  // namespace trainshed

@@ -31,4 +31,7 @@ struct StandardStreams {
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const StandardStreams& streams,
                             std::vector<std::string> environment = OwnEnvironment());
 
+// Runs `command` to its end, and returns what it printed. Its errors and its status are ignored.
+absl::StatusOr<std::string> OutputOf(std::vector<std::string> command);
+
 }  // namespace trainshed

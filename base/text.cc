@@ -1,7 +1,9 @@
 #include "base/text.h"
 
+#include <algorithm>
 #include <array>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 
@@ -53,6 +55,12 @@ std::string Printable(std::string_view bytes, size_t max_bytes) {
     bytes.remove_prefix(escaped ? 1 : length);
   }
   return text;
+}
+
+bool LooksSecret(std::string_view name) {
+  static constexpr std::array kWords = {"KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"};
+  return std::ranges::any_of(
+      kWords, [&](const char* word) { return absl::StrContainsIgnoreCase(name, word); });
 }
 
 std::string Count(int64_t count, std::string_view noun) {

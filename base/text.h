@@ -14,6 +14,9 @@ size_t Utf8CharacterLength(std::string_view bytes);
 // \xNN. Past `max_bytes` it is cut between characters, and ends in "...".
 std::string Printable(std::string_view bytes, size_t max_bytes = 1000);
 
+// Whether a variable's name suggests a token, a key or a password.
+bool LooksSecret(std::string_view name);
+
 // "1 job", "2 jobs".
 std::string Count(int64_t count, std::string_view noun);
 

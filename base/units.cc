@@ -92,6 +92,12 @@ absl::StatusOr<Bytes> ParseSize(std::string_view text) {
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text) {
   const std::string normal = Normalize(text);
   if (normal == "0") return absl::ZeroDuration();
+  // After hours or before seconds, as in 1H30M, it can only be minutes.
+  if (text.find('M') != std::string_view::npos &&
+      normal.find_first_of("hsi") == std::string::npos && normal.ends_with('m')) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "'", Printable(text), "' could mean minutes or months; write it like 3min or 90d"));
+  }
   std::string_view rest = normal;
   double seconds = 0;
   do {

@@ -20,7 +20,7 @@ constexpr Bytes GiB(int64_t count) { return count << 30; }
 // wherever memory is sold or shown. A size with no unit is refused.
 absl::StatusOr<Bytes> ParseSize(std::string_view text);
 
-// Reads "90s", "1h30m", "2 days" or "0". Any other number needs a unit.
+// Reads "90s", "1h30m", "2 days" or "0". Any other number needs a unit, and "3M" is ambiguous.
 absl::StatusOr<absl::Duration> ParseDuration(std::string_view text);
 
 // "17 B", "512 MiB", "13.63 GiB".

@@ -122,6 +122,11 @@ absl::StatusOr<v1::Job> Client::Rerun(std::string_view id) const {
   return JobOf(Call(&Stub::RerunJob, request));
 }
 
+absl::StatusOr<v1::Job> Client::Resume(v1::ResumeJobRequest request) const {
+  if (request.idempotency_key().empty()) request.set_idempotency_key(RandomToken());
+  return JobOf(Call(&Stub::ResumeJob, request));
+}
+
 absl::StatusOr<v1::Job> Client::Get(std::string_view id) const {
   return JobOf(Call(&Stub::GetJob, RequestFor<v1::GetJobRequest>(id)));
 }
@@ -204,8 +209,10 @@ absl::StatusOr<std::vector<v1::Device>> Client::ListDevices() const {
   return std::vector<v1::Device>(response.devices().begin(), response.devices().end());
 }
 
-absl::StatusOr<v1::ServerInfo> Client::GetServer() const {
-  ASSIGN_OR_RETURN(const auto response, Call(&Stub::GetServer, v1::GetServerRequest()));
+absl::StatusOr<v1::ServerInfo> Client::GetServer(bool check_logout) const {
+  v1::GetServerRequest request;
+  request.set_check_logout(check_logout);
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::GetServer, request));
   return response.server();
 }
 
@@ -277,8 +284,12 @@ absl::StatusOr<std::string> Client::OpenDashboard(std::string_view host) const {
   return response.url();
 }
 
-BlobClient Client::Blobs(std::string owner) const {
-  return {&connection_, [this] { return Reconnect(); }, std::move(owner)};
+BlobClient Client::Blobs() const {
+  return {&connection_, [this] { return Reconnect(); }};
+}
+
+FileClient Client::Files() const {
+  return {&connection_, [this] { return Reconnect(); }};
 }
 
 absl::Status Client::Retry(absl::FunctionRef<absl::Status()> call) const {

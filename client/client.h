@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "base/rpc/blob_client.h"
 #include "base/rpc/channel.h"
+#include "base/rpc/file_client.h"
 #include "client/endpoint.h"
 #include "trainshed/v1/job_service.pb.h"
 #include "trainshed/v1/user_service.pb.h"
@@ -44,6 +45,8 @@ class Client {
   // An empty `idempotency_key` is replaced by a random one, so no retry makes a second job.
   absl::StatusOr<v1::Job> Submit(v1::JobSpec spec, std::string_view idempotency_key = "") const;
   absl::StatusOr<v1::Job> Rerun(std::string_view id) const;
+  // The same goes for the request's key.
+  absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request) const;
   absl::StatusOr<v1::Job> Get(std::string_view id) const;
   // Newest first. It asks for no more once it has `enough`.
   absl::StatusOr<std::vector<v1::Job>> List(int enough = std::numeric_limits<int>::max()) const;
@@ -60,7 +63,7 @@ class Client {
   absl::StatusOr<v1::Job> Wait(std::string_view id) const;
 
   absl::StatusOr<std::vector<v1::Device>> ListDevices() const;
-  absl::StatusOr<v1::ServerInfo> GetServer() const;
+  absl::StatusOr<v1::ServerInfo> GetServer(bool check_logout = false) const;
   // Stops the server that GetServer described, and returns once it has exited.
   absl::Status StopServer(const v1::ServerInfo& server, bool drain) const;
 
@@ -72,8 +75,9 @@ class Client {
   // Returns the link. `host` is as in OpenDashboardRequest.
   absl::StatusOr<std::string> OpenDashboard(std::string_view host) const;
 
-  // Must not outlive this object, nor a move of it. It reads the blobs of `owner`, if one is named.
-  BlobClient Blobs(std::string owner = "") const;
+  // Neither may outlive this object, nor a move of it.
+  BlobClient Blobs() const;
+  FileClient Files() const;
 
  private:
   Client(Endpoint endpoint, ClientOptions options, Connection connection)

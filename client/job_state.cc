@@ -9,6 +9,12 @@ bool HasEnded(const v1::Job& job) {
          job.state() == v1::JOB_STATE_CANCELLED;
 }
 
+std::vector<std::string> WarningsOf(const v1::Job& job) {
+  if (job.attempts().empty()) return {};
+  const auto& warnings = job.attempts().rbegin()->warnings();
+  return {warnings.begin(), warnings.end()};
+}
+
 int ExitStatusOf(const v1::Job& job) {
   constexpr int kTerminated = 128 + SIGTERM;
   if (job.state() == v1::JOB_STATE_SUCCEEDED) return 0;

@@ -35,6 +35,8 @@ absl::StatusOr<std::string> UploadInputs(const Client& client,
     ASSIGN_OR_RETURN(v1::ManifestEntry entry,
                      DescribeEntry(source.parent_path(), source.filename().native()));
     entry.set_path(name);
+    // Or a mere touch would make it another job, for a repeated submit.
+    entry.clear_modify_time_ns();
     ASSIGN_OR_RETURN(const std::vector<std::string> missing, blobs.FindMissing({entry.digest()}));
     if (!missing.empty()) RETURN_IF_ERROR(blobs.SendFile(entry, source));
     *manifest.add_entries() = std::move(entry);
@@ -44,20 +46,18 @@ absl::StatusOr<std::string> UploadInputs(const Client& client,
 
 absl::Status FetchResult(const Client& client, const v1::Job& job, std::string_view name,
                          const Path& destination) {
-  const BlobClient blobs = client.Blobs();
-  v1::Manifest results;
-  if (!job.results().manifest().empty()) {
-    ASSIGN_OR_RETURN(results, blobs.ReceiveManifest(job.results().manifest()));
-  }
-  const auto found = std::ranges::find_if(*results.mutable_entries(), [&](const auto& entry) {
-    return entry.path() == name && entry.has_digest();
+  v1::ListFilesRequest request;
+  request.set_id(job.id());
+  ASSIGN_OR_RETURN(v1::ListFilesResponse results, client.Files().List(request));
+  const auto found = std::ranges::find_if(*results.mutable_files(), [&](const v1::JobFile& file) {
+    return file.entry().path() == name && file.entry().has_digest();
   });
-  if (found == results.mutable_entries()->end()) {
+  if (found == results.mutable_files()->end()) {
     return absl::NotFoundError(absl::StrCat("job ", job.id(), " has stored no ", name));
   }
-  found->set_path(destination.filename().native());
+  found->mutable_entry()->set_path(destination.filename().native());
   ASSIGN_OR_RETURN(const Folder folder, Folder::Open(destination.parent_path() / "."));
-  return blobs.Receive(*found, folder);
+  return client.Files().Receive(*found, folder);
 }
 
 }  // namespace trainshed

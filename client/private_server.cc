@@ -93,10 +93,11 @@ absl::StatusOr<ServerStart> StartServer(const Path& home, const std::vector<std:
   RETURN_IF_ERROR(MakeFolders(home, 0700));
   ASSIGN_OR_RETURN(const Fd lock, TakeStartLock(home));
   const absl::Time deadline = MonotonicNow() + kLockHolderPatience;
-  while (MonotonicNow() < deadline) {
+  for (bool is_first = true; MonotonicNow() < deadline; is_first = false) {
     ASSIGN_OR_RETURN(listening, IsListening(ServerSocket(home)));
     if (listening) return ServerStart{};
-    if (!IsServerAlive(home)) {
+    // The lock may be held on another machine, which the server itself can tell.
+    if (is_first || !IsServerAlive(home)) {
       ASSIGN_OR_RETURN(Exit exit, RunToExit(command, ServerEnvironment(home)));
       if (exit.HasCode(0)) return ServerStart{.started = true, .output = std::move(exit.output)};
       if (!exit.HasCode(kExitAlreadyRunning)) return StartFailure(exit, home);

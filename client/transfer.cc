@@ -7,7 +7,6 @@
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "base/folder.h"
 #include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -61,11 +60,13 @@ absl::Status SendFiles(const BlobClient& blobs, const Path& root,
 }  // namespace
 
 absl::StatusOr<std::string> UploadFolder(const Client& client, const Path& root,
-                                         const std::vector<std::string>& excluded,
-                                         const Notify& notify) {
+                                         const v1::JobSpec& spec, const Notify& notify) {
   ASSIGN_OR_RETURN(const v1::ServerInfo server, client.GetServer());
-  ASSIGN_OR_RETURN(const UploadPlan plan,
-                   PlanUpload(root, excluded, server.limits().max_upload_bytes()));
+  std::vector<std::string> mounted;
+  for (const v1::Mount& mount : spec.mounts()) mounted.push_back(mount.name());
+  ASSIGN_OR_RETURN(
+      const UploadPlan plan,
+      PlanUpload(root, mounted, server.limits().max_upload_bytes(), spec.checkpoint_dir()));
   std::vector<std::string> digests;
   for (const v1::ManifestEntry& entry : plan.manifest.entries()) {
     if (entry.has_digest()) digests.push_back(entry.digest());
@@ -98,20 +99,6 @@ absl::StatusOr<v1::Job> ResendIfDropped(
     if (!absl::IsAborted(job.status()) || resends == kMostResends) return job;
     notify("the server has dropped part of the upload meanwhile; sending that again");
   }
-}
-
-absl::Status FetchResults(const Client& client, const v1::Job& job, const Path& destination) {
-  if (job.results().manifest().empty()) return absl::OkStatus();
-  const BlobClient blobs = client.Blobs(job.owner());
-  ASSIGN_OR_RETURN(const v1::Manifest manifest, blobs.ReceiveManifest(job.results().manifest()));
-  ASSIGN_OR_RETURN(const Folder folder, Folder::Open(destination));
-  for (const v1::ManifestEntry& entry : manifest.entries()) {
-    RETURN_IF_ERROR(blobs.Receive(entry, folder));
-  }
-  if (!job.results().left_behind().empty()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const v1::ServerInfo server, client.GetServer());
-  const bool own = server.user().empty() || server.user() == job.owner();
-  return own ? client.MarkFetched(job) : absl::OkStatus();
 }
 
 }  // namespace trainshed

@@ -6,11 +6,14 @@
 #include <functional>
 #include <map>
 #include <optional>
+#include <set>
 
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
 #include "base/home.h"
 #include "base/rpc/manifest.h"
+#include "base/spawn.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/text_file.h"
@@ -43,15 +46,21 @@ class IgnoreTree {
   // Reads the ignore files of `folder`, before anything in it is judged.
   absl::Status Enter(std::string_view folder) {
     const std::string from_top = Join(root_from_top_, folder);
-    for (const char* name : {".gitignore", ".trainshedignore"}) {
+    for (const std::string_view name : {".gitignore", ".trainshedignore"}) {
       ASSIGN_OR_RETURN(const auto lines, ReadLinesIfPresent(top_ / from_top / name));
       rules_.Add(from_top, lines);
+      if (name == ".trainshedignore") own_rules_.Add(from_top, lines);
     }
     return absl::OkStatus();
   }
 
   bool Ignores(std::string_view path, bool is_folder) const {
     return rules_.Ignores(Join(root_from_top_, path), is_folder);
+  }
+
+  // The same by .trainshedignore files alone.
+  bool OwnRulesIgnore(std::string_view path, bool is_folder) const {
+    return own_rules_.Ignores(Join(root_from_top_, path), is_folder);
   }
 
  private:
@@ -73,6 +82,37 @@ class IgnoreTree {
   Path top_;
   std::string root_from_top_;
   IgnoreRules rules_;
+  IgnoreRules own_rules_;
+};
+
+// What is sent whatever Git's ignore rules say.
+class Wanted {
+ public:
+  Wanted(Path root, const Path& checkpoint_dir) : root_(std::move(root)) {
+    const Path below = checkpoint_dir.lexically_normal();
+    if (!below.empty() && below.is_relative() && below != ".") checkpoints_ = (below / "").native();
+  }
+
+  // Whether `path` is such a file, or a folder that has one below it.
+  bool Includes(const std::string& path) {
+    const std::string as_folder = path + "/";
+    if (!checkpoints_.empty() &&
+        (as_folder.starts_with(checkpoints_) || checkpoints_.starts_with(as_folder)))
+      return true;
+    if (!tracked_) {
+      // Outside a checkout it prints nothing.
+      const std::string names =
+          OutputOf({"git", "-C", root_, "ls-files", "-z", "--recurse-submodules"}).value_or("");
+      tracked_ = std::set<std::string>(absl::StrSplit(names, '\0', absl::SkipEmpty()));
+    }
+    const auto below = tracked_->lower_bound(as_folder);
+    return tracked_->contains(path) || (below != tracked_->end() && below->starts_with(as_folder));
+  }
+
+ private:
+  const Path root_;
+  std::string checkpoints_;
+  std::optional<std::set<std::string>> tracked_;
 };
 
 // The state folder holds credentials and every job's environment.
@@ -109,19 +149,24 @@ void NoteUnsendable(const std::string& path, const absl::Status& why, UploadPlan
 // The paths to send, of folders only the empty ones. Notes in `plan` what it leaves out.
 absl::StatusOr<std::vector<std::string>> ChoosePaths(const Path& root,
                                                      const std::vector<std::string>& excluded,
-                                                     Bytes max_bytes, UploadPlan& plan) {
+                                                     Bytes max_bytes, Wanted wanted,
+                                                     UploadPlan& plan) {
   ASSIGN_OR_RETURN(IgnoreTree ignore, IgnoreTree::Of(root));
   RETURN_IF_ERROR(ignore.Enter(""));
   const std::optional<struct stat> home = InspectHome();
   std::vector<std::string> paths;
   std::map<std::string, Bytes> top_level_sizes;
+  std::set<std::string> ignored_folders;
   absl::Status status;
   const auto visit = [&](const std::string& path, const struct stat& info) {
     if (!status.ok()) return false;
     const bool is_folder = S_ISDIR(info.st_mode);
     const bool is_home = home && home->st_dev == info.st_dev && home->st_ino == info.st_ino;
+    const bool is_ignored =
+        ignored_folders.contains(Path(path).parent_path()) || ignore.Ignores(path, is_folder);
+    if (is_ignored && is_folder) ignored_folders.insert(path);
     if (is_home || Path(path).filename() == ".git" || std::ranges::count(excluded, path) > 0 ||
-        ignore.Ignores(path, is_folder)) {
+        (is_ignored && (ignore.OwnRulesIgnore(path, is_folder) || !wanted.Includes(path)))) {
       plan.ignored.push_back(is_folder ? path + "/" : path);
       return false;
     }
@@ -154,9 +199,10 @@ absl::StatusOr<std::vector<std::string>> ChoosePaths(const Path& root,
 }  // namespace
 
 absl::StatusOr<UploadPlan> PlanUpload(const Path& root, const std::vector<std::string>& excluded,
-                                      Bytes max_bytes) {
+                                      Bytes max_bytes, const Path& checkpoint_dir) {
   UploadPlan plan;
-  ASSIGN_OR_RETURN(const auto paths, ChoosePaths(root, excluded, max_bytes, plan));
+  ASSIGN_OR_RETURN(const auto paths,
+                   ChoosePaths(root, excluded, max_bytes, Wanted(root, checkpoint_dir), plan));
   for (const std::string& path : paths) {
     absl::StatusOr<v1::ManifestEntry> entry = DescribeEntry(root, path);
     if (entry.ok()) {

@@ -20,9 +20,10 @@ struct UploadPlan {
 
 // Describes `root`, which is absolute, less `.git`, Trainshed's own state folder, the relative
 // paths in `excluded`, and what .gitignore and .trainshedignore files name. Inside a Git checkout
-// the ignore files above `root` count too. More than `max_bytes` is refused before any file is
+// the ignore files above `root` count too. No .gitignore keeps out what Git tracks, nor
+// what is in `checkpoint_dir`. More than `max_bytes` is refused before any file is
 // read, with the names of the largest parts.
 absl::StatusOr<UploadPlan> PlanUpload(const Path& root, const std::vector<std::string>& excluded,
-                                      Bytes max_bytes);
+                                      Bytes max_bytes, const Path& checkpoint_dir = {});
 
 }  // namespace trainshed

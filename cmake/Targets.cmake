@@ -46,6 +46,31 @@ function(trainshed_program name)
   add_dependencies(installed ${name})
 endfunction()
 
+# trainshed_preload(NAME SOURCES files...): an installed library that is loaded into other people's
+# programs, so it has no sanitizer, no C++ runtime and no library path of its own. It needs a folder
+# to itself, with an exports.map.
+function(trainshed_preload name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES")
+  set_directory_properties(PROPERTIES COMPILE_OPTIONS "" LINK_OPTIONS "")
+  find_program(PATCHELF patchelf REQUIRED)
+  set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+  add_library(${name} MODULE ${arg_SOURCES})
+  _trainshed_configure(${name})
+  target_compile_options(${name} PRIVATE -O2 -fno-exceptions -fno-rtti -fvisibility=hidden
+                         -ftls-model=initial-exec)
+  target_link_libraries(${name} PRIVATE ${CMAKE_DL_LIBS})
+  target_link_options(${name} PRIVATE -nostdlib++ -static-libgcc
+                      LINKER:--as-needed,-z,defs,-z,now,-Bsymbolic,--version-script=${exports})
+  set_target_properties(${name} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/trainshed
+    LINK_DEPENDS ${exports}
+    SKIP_BUILD_RPATH ON)
+  # The compiler itself adds the toolchain's path to whatever it links.
+  add_custom_command(TARGET ${name} POST_BUILD
+                     COMMAND ${PATCHELF} --remove-rpath $<TARGET_FILE:${name}>)
+  install(TARGETS ${name} LIBRARY DESTINATION lib/trainshed)
+endfunction()
+
 # trainshed_test(NAME [LABEL label] SOURCES files... DEPS targets...): a GoogleTest executable.
 function(trainshed_test name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "LABEL" "SOURCES;DEPS")

@@ -33,3 +33,5 @@ dependencies:
   # The Hugging Face example.
   - transformers=5.17
   - accelerate=1.13
+  # Stock scripts that are killed and resumed.
+  - lightning=2

@@ -4,6 +4,7 @@ set(messages
     trainshed/v1/blob_service.proto
     trainshed/v1/channel_service.proto
     trainshed/v1/dashboard_service.proto
+    trainshed/v1/file_service.proto
     trainshed/v1/job_service.proto
     trainshed/v1/user_service.proto
     trainshed/v1/worker_service.proto)
@@ -30,7 +31,8 @@ proto_library(proto_services PROTOS ${services} LANGUAGE grpc
               PLUGIN "protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>")
 target_link_libraries(proto_services PUBLIC proto_messages gRPC::grpc++)
 
-proto_library(proto_records PROTOS trainshed/store/v1/records.proto)
+proto_library(proto_records PROTOS trainshed/store/v1/job_files.proto
+                                   trainshed/store/v1/records.proto)
 target_link_libraries(proto_records PUBLIC proto_messages)
 
 # Nothing refers to its code, so link it as a whole archive.

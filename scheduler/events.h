@@ -64,6 +64,10 @@ struct Outcome {
   // A StopAttempt ended it.
   bool obeyed_stop = false;
   bool made_progress = false;
+  // Why another attempt would do harm or be no use, as a clause. Empty: the cause decides.
+  std::string no_retry;
+  // The half-written checkpoint that it failed on, which the next attempt will not find.
+  std::string set_aside;
   // The highest on any of its GPUs.
   Bytes gpu_peak = 0;
   // The budget that a GPU allocation which failed just before the end needed, or 0.

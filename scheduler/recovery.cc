@@ -11,6 +11,7 @@ namespace trainshed::scheduler {
 namespace {
 
 constexpr absl::Duration kLongestBackoff = absl::Seconds(30);
+constexpr absl::Duration kLongestOutageBackoff = absl::Minutes(10);
 
 // Nothing before the first retry, then 1 s, doubling.
 absl::Duration Backoff(int earlier_retries) {
@@ -46,6 +47,7 @@ class Planner {
     const bool succeeded = !stop && outcome_.cause == Cause::kNone;
     if (succeeded && !request_.on_demand) return End(Ending::kSucceeded);
     if (attempt_.stop && attempt_.stop->kind == StopKind::kCancel) return End(Ending::kCancelled);
+    if (!outcome_.no_retry.empty() && !request_.on_demand) return Fail(outcome_.no_retry);
     Recovery recovery = stop ? AfterStop(*stop) : AfterFailure();
     if (request_.on_demand) {
       // What the table has learned about its next budget still holds.
@@ -64,6 +66,11 @@ class Planner {
 
  private:
   Recovery AfterFailure() {
+    if (!outcome_.set_aside.empty()) {
+      return Retry(
+          absl::StrCat("Retrying without ", outcome_.set_aside,
+                       ", which seems half written and is kept with this attempt's files."));
+    }
     switch (outcome_.cause) {
       case Cause::kHostOom:
         if (outcome_.machine_ran_out) return AfterCrash();
@@ -79,6 +86,8 @@ class Planner {
       case Cause::kDeviceFault:
         for (const Share& gpu : attempt_.gpus()) history_.faulted_gpus.insert(gpu.device);
         return AfterCrash();
+      case Cause::kTransientIo:
+        return AfterTransientError();
       case Cause::kWorkerLost:
         return AfterLostWorker();
       case Cause::kTimeout:
@@ -204,16 +213,29 @@ class Planner {
     const bool repeated =
         !outcome_.signature.empty() && outcome_.signature == history_.last_signature;
     if (repeated) {
-      return Fail(absl::StrCat("it failed in the same way twice, with no new checkpoint between",
+      return Fail(absl::StrCat("it failed in the same way twice, with no progress between",
                                ClearMemoryOfBlame()));
     }
+    history_.last_signature = outcome_.signature;
+    return UseRetry(Backoff(history_.crashes));
+  }
+
+  // The same error twice says only that the outage goes on. The waits are 2 s, 10 s, 50 s and so
+  // on.
+  Recovery AfterTransientError() {
+    absl::Duration delay = absl::Seconds(2);
+    for (int earlier = 0; earlier < history_.crashes && delay < kLongestOutageBackoff; ++earlier)
+      delay *= 5;
+    return UseRetry(std::min(delay, kLongestOutageBackoff));
+  }
+
+  Recovery UseRetry(absl::Duration delay) {
     // With no retries at all, Plan() gives the plainer reason.
     if (request_.retries > 0 && history_.crashes >= request_.retries) {
       return Fail(absl::StrCat("it failed ", history_.crashes + 1,
-                               " times with no new checkpoint, and has no retries left"));
+                               " times with no progress, and has no retries left"));
     }
-    const absl::Duration delay = Backoff(history_.crashes++);
-    history_.last_signature = outcome_.signature;
+    ++history_.crashes;
     return Retry(absl::StrCat("Retrying ", When(delay), " (retry ", history_.crashes, " of ",
                               request_.retries, ")."),
                  delay);

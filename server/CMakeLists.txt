@@ -25,9 +25,10 @@ trainshed_library(server_planner
 
 trainshed_library(server_jobs
   SOURCES allocation.cc container_limit.cc credentials.cc gpu_pool.cc host_probe.cc
-          jobs/coordinator.cc jobs/coordinator_attempts.cc jobs/device_views.cc
-          jobs/likeness.cc jobs/intake.cc jobs/janitor.cc
-          jobs/live_jobs.cc jobs/log_cursor.cc jobs/records.cc jobs/spec.cc
+          jobs/code_snapshot.cc jobs/coordinator.cc jobs/coordinator_attempts.cc
+          jobs/device_views.cc jobs/intake.cc jobs/janitor.cc jobs/job_files.cc
+          jobs/job_files_inherited.cc jobs/likeness.cc jobs/live_jobs.cc jobs/log_cursor.cc
+          jobs/records.cc jobs/resume.cc jobs/spec.cc login_session.cc
   DEPS server_gpu server_planner absl::overload)
 
 trainshed_library(server_executor
@@ -37,11 +38,11 @@ trainshed_library(server_executor
 
 trainshed_library(server_rpc
   SOURCES rpc/blob_service.cc rpc/caller.cc rpc/channel_service.cc rpc/dashboard_service.cc
-          rpc/job_service.cc
+          rpc/file_service.cc rpc/job_service.cc
           rpc/listener.cc rpc/stream_hub.cc rpc/user_service.cc rpc/views.cc rpc/worker_service.cc
   DEPS server_history server_jobs server_network absl::random_random gRPC::grpc++_reflection "$<LINK_LIBRARY:WHOLE_ARCHIVE,proto_health>")
 
 trainshed_program(trainshed-server
-  SOURCES daemon.cc main.cc server.cc
+  SOURCES daemon.cc host_record.cc main.cc server.cc
   DEPS server_executor server_kubernetes server_rpc server_settings server_web absl::log_globals absl::log_initialize)
 add_dependencies(trainshed-server trainshed-gpu-probe)

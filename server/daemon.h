@@ -12,6 +12,10 @@ namespace trainshed::server {
 // Returns a descriptor that becomes readable at SIGTERM or SIGINT.
 absl::StatusOr<Fd> StartAfresh();
 
+// For a server that a client has started: takes all CPUs, and drops the soft limits that happened
+// to be that client's. Inside a Slurm allocation it keeps to the allocation's CPUs.
+void ShedStartersLimits();
+
 // Makes the state folder, for its owner alone, and locks it. ALREADY_EXISTS if a server has it.
 absl::StatusOr<Fd> LockHome(const Path& home);
 

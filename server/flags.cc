@@ -92,9 +92,8 @@ absl::StatusOr<Flags> LoadFlags(const Path& file) {
   }
   absl::StatusOr<Flags> flags = ParseFlags(std::move(arguments));
   if (flags.ok()) return flags;
-  return absl::InvalidArgumentError(absl::StrCat(Printable(file.native()), ": ",
-                                                 flags.status().message(),
-                                                 "; `trainshed server start` writes it afresh"));
+  return absl::InvalidArgumentError(absl::StrCat(
+      Printable(file.native()), ": ", flags.status().message(), "; mend or remove that file"));
 }
 
 absl::Status CheckTogether(const Settings& settings) {
@@ -153,6 +152,17 @@ absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments) {
     }
   }
   return flags;
+}
+
+void KeepSavedRetention(const Layout& layout, Flags& flags) {
+  const auto is_retention = [](const std::string& flag) {
+    return flag.starts_with("--retention=");
+  };
+  if (std::ranges::any_of(flags.setting_flags, is_retention) ||
+      std::getenv("TRAINSHED_RETENTION") != nullptr)
+    return;
+  const Flags saved = LoadFlags(layout.saved_flags()).value_or(Flags());
+  std::ranges::copy_if(saved.setting_flags, std::back_inserter(flags.setting_flags), is_retention);
 }
 
 absl::StatusOr<Settings> ResolveSettings(const Layout& layout, const Flags& flags) {

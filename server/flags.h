@@ -21,6 +21,10 @@ struct Flags {
 
 absl::StatusOr<Flags> ParseFlags(std::vector<std::string> arguments);
 
+// Flags replace the saved ones, but to forget a retention would delete jobs. So this adds the saved
+// one to `flags`, unless they or the environment give another.
+void KeepSavedRetention(const Layout& layout, Flags& flags);
+
 // From the settings file, the environment, and `flags` or those that were saved.
 absl::StatusOr<Settings> ResolveSettings(const Layout& layout, const Flags& flags);
 

@@ -236,7 +236,7 @@ std::vector<v1::Protection> GpuPool::Protections() const {
                                       : "there is no GPU, so jobs run on the CPU"));
     return protections;
   }
-  const absl::StatusOr<Path> guard = GuardLibrary();
+  const absl::StatusOr<Path> guard = InstalledLibrary(kGuardLibraryName);
   protections.push_back(Protect("GPU guard", guard.ok(),
                                 guard.ok()
                                     ? "refuses each CUDA or HIP allocation past a job's budget"

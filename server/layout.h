@@ -10,6 +10,7 @@ struct Layout {
   Path home;
 
   Path format() const { return home / "format"; }
+  Path host() const { return home / "host"; }
   Path store() const { return home / "store"; }
   Path commit_mark() const { return home / "store.mark"; }
   Path logs() const { return home / "logs"; }
@@ -26,6 +27,8 @@ struct Layout {
   // Written by jobs.
   Path jobs() const { return home / "jobs"; }
   Path job(JobId id) const { return jobs() / ToString(id); }
+  // A file for each owner; see Assignment.shared_writes.
+  Path shared_writes() const { return home / "writes"; }
   Path homes() const { return home / "homes"; }
 };
 

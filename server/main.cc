@@ -10,10 +10,13 @@
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "base/home.h"
+#include "base/process.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/daemon.h"
 #include "server/flags.h"
+#include "server/host_record.h"
+#include "server/login_session.h"
 #include "server/server.h"
 #include "server/store/store.h"
 
@@ -21,18 +24,35 @@ namespace trainshed::server {
 namespace {
 
 // `starter` is set once this process has left the foreground.
-absl::Status Run(std::vector<std::string> arguments, std::optional<Starter>& starter) {
-  ASSIGN_OR_RETURN(const Flags flags, ParseFlags(std::move(arguments)));
+absl::Status Run(const std::vector<std::string>& arguments, std::optional<Starter>& starter) {
+  ASSIGN_OR_RETURN(Flags flags, ParseFlags(arguments));
   if (!flags.answer.empty()) return WriteAll(STDOUT_FILENO, flags.answer);
   ASSIGN_OR_RETURN(const Path home, FindHome());
   const Layout layout{home};
   RETURN_IF_ERROR(CheckFormat(layout));
+  if (IsInsideJob()) {
+    return absl::FailedPreconditionError(
+        "it would be part of the job that started it, and would end with that job, taking others "
+        "along; "
+        "run `trainshed server start` outside any job");
+  }
+  KeepSavedRetention(layout, flags);
   ASSIGN_OR_RETURN(const Settings settings, ResolveSettings(layout, flags));
+  // A cluster's attempts belong to no one machine.
+  const bool is_local = settings.executor == ExecutorKind::kLocal;
+  if (is_local) RETURN_IF_ERROR(CheckHost(layout, /*deliberate=*/!flags.detach));
+  if (flags.detach) LeaveLoginSession(arguments);
+  if (flags.use_saved_settings) ShedStartersLimits();
   ASSIGN_OR_RETURN(const Fd stop_signals, StartAfresh());
   if (flags.detach) {
     ASSIGN_OR_RETURN(starter, Starter::Detach());
   }
   ASSIGN_OR_RETURN(const Fd lock, LockHome(home));
+  // On a full disk the server must still start, so that room can be made.
+  if (const absl::Status recorded = is_local ? RecordHost(layout) : absl::OkStatus();
+      !absl::IsResourceExhausted(recorded)) {
+    RETURN_IF_ERROR(recorded);
+  }
   if (flags.detach) RETURN_IF_ERROR(LogTo(ServerLog(home)));
   RETURN_IF_ERROR(Serve(layout, settings, stop_signals.get(), [&] {
     // Only now, so that settings which stop a server from starting are not the next one's too.

@@ -174,7 +174,8 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   StreamHub followers(kFollowerRefresh);
   StreamHub workers(absl::InfiniteDuration());
   ChannelBoard channels;
-  Janitor janitor(layout, store.get(), &blobs, settings.retention);
+  const JobFiles files(layout, store.get(), &blobs, local ? &accounts : nullptr);
+  Janitor janitor(layout, store.get(), &blobs, &files, settings.retention);
   web::JobTally tally(absl::Now());
   Coordinator::Hooks hooks{.changed =
                                [&](JobId job) {
@@ -190,7 +191,9 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   janitor.Open(coordinator.get());
   const absl::Cleanup close_janitor = [&] { janitor.Close(); };
   const Planner planner(layout.plans(), &blobs, &accounts);
-  const Intake intake(coordinator.get(), executor.get(), &blobs, &planner, settings.max_upload);
+  const Intake intake(
+      {coordinator.get(), executor.get(), &blobs, &planner, &reserve, local ? &accounts : nullptr},
+      layout.home, settings.max_upload);
 
   Backend backend{.store = store.get(),
                   .logs = &logs,
@@ -200,6 +203,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                   .gpus = gpus.get(),
                   .coordinator = coordinator.get(),
                   .intake = &intake,
+                  .files = &files,
                   .janitor = &janitor,
                   .followers = &followers,
                   .workers = &workers,
@@ -209,6 +213,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                   .catalog = &settings,
                   .own_certificate = network ? network->OwnCertificate() : "",
                   .pause_limit = settings.pause_limit,
+                  .max_kept = settings.max_kept,
                   .info = Describe(layout, settings, config, *executor, network),
                   .stop = stop,
                   .layout = layout};

@@ -67,6 +67,7 @@ struct Settings : GpuSettings, NetworkSettings, Catalog {
   int max_queued = 100'000;
   Bytes max_upload = GiB(10);
   Bytes max_log = GiB(4);
+  Bytes max_kept = GiB(32);
   absl::Duration retention = absl::Hours(30 * 24);
   absl::Duration pause_limit = absl::Minutes(10);
 };

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 COMMITTED = ROOT / "client/python/trainshed/rpc/protocol.binpb"
 # Each file comes after those that it imports.
-FILES = ("spec", "job", "job_service", "blob_service", "channel_service")
+FILES = ("spec", "job", "job_service", "blob_service", "channel_service", "file_service")
 
 
 def compile_protocol() -> bytes:

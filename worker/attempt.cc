@@ -1,10 +1,14 @@
 #include "worker/attempt.h"
 
+#include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <algorithm>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "base/code_fingerprint.h"
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
@@ -70,6 +74,7 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
     result.mutable_evidence()->Add(diagnosis.evidence.begin(), diagnosis.evidence.end());
     result.set_needed_gpu_bytes(diagnosis.needed_gpu);
     result.set_signature(std::move(diagnosis.signature));
+    if (!diagnosis.warning.empty()) result.add_warnings(std::move(diagnosis.warning));
     if (ending.exit_code) result.set_exit_code(*ending.exit_code);
     if (ending.signal) result.set_signal(*ending.signal);
   }
@@ -81,17 +86,23 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
   return result;
 }
 
-void WarnOfSurprises(const AttemptContext& context, bool has_checkpoint) {
+void WarnOfSurprises(const AttemptContext& context) {
   const v1::JobSpec& spec = context.briefing->spec();
   if (!context.briefing->notice().empty()) context.spool->Notice(context.briefing->notice());
-  if (spec.has_workdir() && !spec.code_fingerprint().empty() &&
+  if (spec.has_workdir() && spec.code().empty() && !spec.code_fingerprint().empty() &&
       spec.code_fingerprint() !=
           CodeFingerprint(spec.workdir(), {spec.command().begin(), spec.command().end()})) {
     context.spool->Notice(
         absl::StrCat("The code in ", Printable(spec.workdir()),
                      " has changed since the submit; this attempt runs it as it is now."));
   }
-  if (context.briefing->attempt() > 1 && !has_checkpoint) {
+  if (const int nice = getpriority(PRIO_PROCESS, 0);
+      spec.has_process() && spec.process().nice() < nice && geteuid() != 0) {
+    context.spool->Notice(absl::StrCat("The job runs with nice ", nice,
+                                       ", as the server was started so and may not raise it."));
+  }
+  if (context.briefing->attempt() > 1 && !context.briefing->previous().resumed() &&
+      !HasCheckpoint(context.workspace->checkpoints)) {
     context.spool->Notice(absl::StrCat(
         "This attempt may be starting over: ",
         spec.checkpoint_dir().empty()
@@ -99,6 +110,24 @@ void WarnOfSurprises(const AttemptContext& context, bool has_checkpoint) {
               "--checkpoint-dir."
             : absl::StrCat(Printable(spec.checkpoint_dir()), " holds no checkpoint.")));
   }
+}
+
+// The kernel reads a script's first line itself, from the real file, which may have changed or
+// gone.
+void RunScriptAsSubmitted(const store::v1::CodeSnapshot& code, const Path& workdir,
+                          std::vector<std::string>& command) {
+  if (command[0].find('/') == std::string::npos) return;
+  std::error_code ignored;
+  const Path script = std::filesystem::weakly_canonical(workdir / command[0], ignored);
+  const auto file = std::ranges::find(code.files(), script.native(), &store::v1::CodeFile::path);
+  if (file == code.files().end() || !file->content().starts_with("#!") ||
+      (file->mode() & S_IXUSR) == 0 || ReadFile(script).value_or("") == file->content()) {
+    return;
+  }
+  const std::string line = file->content().substr(2, file->content().find('\n') - 2);
+  const std::vector<std::string> interpreter =
+      absl::StrSplit(absl::StripAsciiWhitespace(line), absl::MaxSplits(' ', 1));
+  command.insert(command.begin(), interpreter.begin(), interpreter.end());
 }
 
 absl::StatusOr<std::unique_ptr<Meter>> MakeMeter(const AttemptContext& context) {
@@ -113,20 +142,31 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context) {
   const v1::ClaimAttemptResponse& briefing = *context.briefing;
   const v1::JobSpec& spec = briefing.spec();
   const Workspace& workspace = *context.workspace;
-  const auto should_stop = [&] { return context.control->orders().has_stop(); };
+  AttemptFiles& files = *context.files;
+  Chore chore = Chore::BeforeCommand(context.control);
   umask(spec.umask());
-  RETURN_IF_ERROR(PrepareWorkspace(workspace, spec, context.link->blobs(), should_stop));
+  RETURN_IF_ERROR(PrepareWorkspace(workspace, spec, *context.link, chore));
+  RETURN_IF_ERROR(files.Prepare(context.link->blobs(), chore));
   ASSIGN_OR_RETURN(GpuKeeper gpus, GpuKeeper::Open(briefing, workspace.folders.guard_account()));
-  ASSIGN_OR_RETURN(const Invocation invocation, PlanInvocation(briefing, workspace));
+  ASSIGN_OR_RETURN(Invocation invocation, PlanInvocation(briefing, workspace));
+  RunScriptAsSubmitted(files.code(), workspace.workdir, invocation.command);
+  for (const std::string& place : PlacesOf(invocation)) {
+    if (!Exists(workspace.workdir / place)) continue;
+    files.trace().NoteCommand(workspace.workdir / place);
+    break;
+  }
   ASSIGN_OR_RETURN(const std::unique_ptr<Meter> meter, MakeMeter(context));
-  const std::string checkpoints = InspectCheckpoints(workspace.checkpoints).fingerprint;
-  if (should_stop()) return absl::CancelledError();
-  WarnOfSurprises(context, !checkpoints.empty());
-  RETURN_IF_ERROR(context.before_launch(checkpoints));
+  RETURN_IF_ERROR(chore.Step(0));
+  chore.End();
+  WarnOfSurprises(context);
+  RETURN_IF_ERROR(files.MarkStart());
+  RETURN_IF_ERROR(context.before_launch());
 
   ProcessTree tree;
-  ASSIGN_OR_RETURN(Launched job, Launch(invocation, {workspace.workdir, spec.umask(),
-                                                     context.cgroup, context.account}));
+  ASSIGN_OR_RETURN(
+      Launched job,
+      Launch(invocation, {workspace.workdir, spec.umask(), context.cgroup, context.account,
+                          spec.has_process() ? &spec.process() : nullptr}));
   OutputPump pump({std::move(job.output), std::move(job.errors), workspace.folders.metrics()},
                   context.spool, briefing.max_log_bytes(),
                   OutputScanner(workspace.workdir.native(), SecretsOf(spec)));
@@ -137,6 +177,7 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context) {
                               .meter = meter.get(),
                               .gpus = &gpus,
                               .pump = &pump,
+                              .trace = &files.trace(),
                               .spool = context.spool,
                               .control = context.control,
                               .warden = context.warden});
@@ -144,8 +185,10 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context) {
       LeastFreeSpace({workspace.workdir, workspace.checkpoints, workspace.folders.output()});
   seen.ending.free_shm = LeastFreeSpace({"/dev/shm"});
   v1::AttemptResult result = ToResult(seen, pump.Finish());
+  for (const std::string& warning : result.warnings()) context.spool->Notice(warning);
   for (const Bytes peak : gpus.Peaks()) result.add_peak_gpu_bytes(peak);
-  result.set_made_progress(HasProgressed(workspace.checkpoints, checkpoints));
+  if (const std::string warning = pump.loss_warning(); !warning.empty())
+    result.add_warnings(warning);
   return result;
 }
 

@@ -7,6 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/account.h"
+#include "worker/files/attempt_files.h"
 #include "worker/files/workspace.h"
 #include "worker/link/control_channel.h"
 #include "worker/link/server_link.h"
@@ -17,6 +18,7 @@ namespace trainshed::worker {
 struct AttemptContext {
   const v1::ClaimAttemptResponse* briefing = nullptr;
   const Workspace* workspace = nullptr;
+  AttemptFiles* files = nullptr;
   // Optional.
   Path cgroup;
   // The job's, if the worker is root and acts as it.
@@ -26,11 +28,12 @@ struct AttemptContext {
   LogSpool* spool = nullptr;
   // Hangs up if the warden dies.
   int warden = -1;
-  // Called just before the command starts, with the checkpoints' fingerprint. An error prevents it.
-  std::function<absl::Status(const std::string&)> before_launch;
+  // Called just before the command starts. An error prevents it.
+  std::function<absl::Status()> before_launch;
 };
 
-// The result lacks only `results` and `log_bytes`. By then none of the job's processes is left.
+// The result lacks what is known of its files, and `log_bytes`. By then none of the job's processes
+// is left.
 v1::AttemptResult RunAttempt(const AttemptContext& context);
 
 // The result of an attempt that ended because its worker did.

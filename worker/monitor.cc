@@ -9,6 +9,7 @@
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "base/rpc/time.h"
 #include "base/text.h"
@@ -16,7 +17,9 @@
 #include "worker/hang_detector.h"
 #include "worker/memory/watchdog.h"
 #include "worker/process/collectives.h"
+#include "worker/process/leftovers.h"
 #include "worker/process/signals.h"
+#include "worker/process/traffic.h"
 
 namespace trainshed::worker {
 namespace {
@@ -26,6 +29,10 @@ constexpr absl::Duration kLinger = absl::Milliseconds(200);
 constexpr absl::Duration kKillInterval = absl::Milliseconds(5);
 constexpr absl::Duration kSlowChecks = absl::Seconds(2);
 constexpr absl::Duration kLongGpuWait = absl::Milliseconds(500);
+constexpr absl::Duration kTimeToAnswerNudge = absl::Seconds(1);
+// A Python may wait several times over: for threads, and then in handlers that run at its exit.
+constexpr int kMostEndedWaits = 3;
+constexpr size_t kLeftoversNamed = 5;
 
 // Whether both wait for the same memory, or for none.
 bool SameWishes(const v1::AttendRequest& a, const v1::AttendRequest& b) {
@@ -60,8 +67,10 @@ class JobMonitor {
         watchdog_(job_.tree, job_.meter, job_.briefing->orders().host_budget_bytes(),
                   job_.briefing->hard_cap() || job_.briefing->placed_elsewhere()),
         hang_limit_(FromProto(spec_.hang().timeout())),
-        hang_(hang_limit_ == absl::ZeroDuration() ? absl::InfiniteDuration() : hang_limit_,
-              spec_.hang().idle_only(), [this] { return CheckpointAge(); }) {}
+        hang_(
+            hang_limit_ == absl::ZeroDuration() ? absl::InfiniteDuration() : hang_limit_,
+            spec_.hang().idle_only(), [this] { return CheckpointAge(); },
+            [this] { return Traffic(); }) {}
 
   Observation Run() {
     RaiseThreadPriority();
@@ -88,21 +97,28 @@ class JobMonitor {
     if (!watchdog_.Check()) return Intervene(Intervention::kOverBudget, absl::ZeroDuration());
     if (job_.gpus->broke_cap()) return Intervene(Intervention::kOverGpuCap, absl::ZeroDuration());
     Publish();
-    if (asking_to_end_) AskToEnd(*job_.tree, asked_);
+    if (asking_to_end_) stop_.Ask(*job_.tree);
     if (kill_time_ == absl::InfiniteFuture() && !Paused()) CheckTime();
   }
 
   bool Paused() const { return watchdog_.paused() || job_.gpus->waiting(); }
 
   void OnEnded(pid_t pid, int status) {
-    if (pid != job_.command || command_ended_) return;
+    // The failure of a trainer in the background is the job's.
+    const bool work_failed = leftovers_ && leftovers_->HasWorked(pid) && status != 0;
+    if (command_ended_ || (leftovers_ ? !work_failed : pid != job_.command)) return;
     AdvanceClock();
-    command_ended_ = true;
+    seen_.ending.exit_code.reset();
     if (WIFSIGNALED(status)) {
       seen_.ending.signal = WTERMSIG(status);
     } else {
       seen_.ending.exit_code = WEXITSTATUS(status);
     }
+    if (status == 0 && kill_time_ == absl::InfiniteFuture() && !spec_.retry().on_demand()) {
+      leftovers_.emplace(seen_.run_time, [this] { return Traffic(); });
+      return;
+    }
+    command_ended_ = true;
     // A shell that dies of SIGTERM leaves a trainer that is still saving, within the same grace.
     if (!asking_to_end_) kill_time_ = std::min(kill_time_, MonotonicNow() + kLinger);
   }
@@ -114,18 +130,68 @@ class JobMonitor {
     const v1::AttendResponse orders = job_.control->orders();
     watchdog_.SetBudget(orders.host_budget_bytes());
     job_.gpus->Check(orders, current, MonotonicNow());
+    waits_for_jobs_ = orders.waits();
+    // A job that has nothing left but idle processes has succeeded already.
+    if (orders.stop().cancelled() && leftovers_ && !leftovers_->have_worked())
+      command_ended_ = true;
     if (orders.has_stop()) {
       Intervene(Intervention::kStopOrder,
                 orders.stop().graceful() ? FromProto(spec_.stop_grace()) : absl::ZeroDuration());
     }
   }
 
+  Bytes Traffic() { return traffic_.Sample(job_.tree->processes()); }
+
+  // False until they have been seen at work.
+  bool CheckLeftovers() {
+    const bool had_worked = leftovers_.value().have_worked();
+    if (!leftovers_.value().Check(seen_.run_time, job_.tree->processes())) {
+      command_ended_ = true;
+      kill_time_ = MonotonicNow();
+      return false;
+    }
+    if (!had_worked && leftovers_.value().have_worked()) {
+      job_.spool->Notice(absl::StrCat(
+          "The command has ended, and the job waits for what it left at work: ", NameProcesses(),
+          "."));
+    }
+    return leftovers_.value().have_worked();
+  }
+
+  std::string NameProcesses() const {
+    std::set<std::string> names;
+    for (const ProcessInfo& process : job_.tree->processes()) {
+      if (names.size() < kLeftoversNamed)
+        names.insert(absl::StrCat("'", Printable(process.name), "'"));
+    }
+    return absl::StrJoin(names, ", ");
+  }
+
+  // Whether the silence was only that of a finished script, which now goes on to exit.
+  bool EndWaitForThreads() {
+    if (ended_waits_ == kMostEndedWaits || !hang_.IsIdle(seen_.run_time)) return false;
+    const int64_t before = job_.trace->EndedWaits();
+    if (!NudgePythons(*job_.tree)) return false;
+    const absl::Time limit = MonotonicNow() + kTimeToAnswerNudge;
+    while (job_.trace->EndedWaits() == before) {
+      if (MonotonicNow() > limit) return false;
+      absl::SleepFor(kKillInterval);
+    }
+    if (++ended_waits_ == 1) {
+      job_.spool->Notice(absl::StrCat(
+          "The script had ended, and only waited for a thread that it had not stopped. After ",
+          trainshed::FormatDuration(hang_limit_), " of silence that wait was ended."));
+    }
+    return true;
+  }
+
   void CheckTime() {
+    if (leftovers_ && !CheckLeftovers()) return;
     if (job_.briefing->has_time_left() && seen_.run_time >= FromProto(job_.briefing->time_left())) {
       seen_.ending.limit = FromProto(spec_.timeout());
       return Intervene(Intervention::kTimeout, FromProto(spec_.stop_grace()));
     }
-    HangDetector::Signs signs{.activity = job_.pump->activity(),
+    HangDetector::Signs signs{.activity = job_.pump->activity() + waits_for_jobs_ + ended_waits_,
                               .gpu_busy = job_.gpus->busy(),
                               .display_busy = job_.gpus->busy_on_display()};
     for (const ProcessInfo& process : job_.tree->processes()) signs.cpu_time += process.cpu_time;
@@ -135,7 +201,7 @@ class JobMonitor {
           "No output, metric or checkpoint for ", trainshed::FormatDuration(hang_limit_),
           ", but the ", signs.gpu_busy ? "GPU" : "CPU",
           " is busy, so the job goes on. With --hang-timeout this would be a hang."));
-    } else if (verdict == HangDetector::Verdict::kHung) {
+    } else if (verdict == HangDetector::Verdict::kHung && !EndWaitForThreads()) {
       seen_.ending.limit = hang_limit_;
       Intervene(Intervention::kHang, absl::ZeroDuration());
       PrintPythonStacks(*job_.tree);
@@ -150,19 +216,17 @@ class JobMonitor {
     kill_time_ = std::min(kill_time_, MonotonicNow() + grace);
     if (grace > absl::ZeroDuration() && !command_ended_ && !std::exchange(asking_to_end_, true)) {
       // Before the thaw, so that a paused job hears it first.
-      AskToEnd(*job_.tree, asked_);
+      stop_.Ask(*job_.tree);
       watchdog_.StopPausing();
     }
   }
 
   void Kill() {
-    const auto& left = job_.tree->processes();
-    if (!std::exchange(killed_, true) && seen_.ending.exit_code == 0 && !asking_to_end_ &&
+    if (!std::exchange(killed_, true) && seen_.ending.exit_code == 0 &&
+        seen_.ending.intervention == Intervention::kNone && !asking_to_end_ &&
         !job_.tree->Refresh().empty()) {
-      job_.spool->Notice(
-          absl::StrCat("The command ended and left '", Printable(left.front().name), "'",
-                       left.size() > 1 ? absl::StrCat(" and ", left.size() - 1, " more") : "",
-                       " running; a job's processes all end with it."));
+      job_.spool->Notice(absl::StrCat("The command ended and left ", NameProcesses(),
+                                      " running idle; a job's processes all end with it."));
     }
     job_.tree->Kill();
   }
@@ -190,10 +254,12 @@ class JobMonitor {
     // A GPU budget grows in many small steps, and looking at the checkpoints may be slow.
     const bool paused_long = job_.gpus->waiting() && MonotonicNow() >= next_checkpoint_look_;
     if ((pause_changed && watchdog_.paused()) || paused_long) {
-      has_checkpoint_ = !InspectCheckpoints(job_.workspace->checkpoints).fingerprint.empty();
+      has_checkpoint_ = HasCheckpoint(job_.workspace->checkpoints);
       has_collectives_ = HasCollectives(job_.tree->processes());
     }
     if (paused_long || !job_.gpus->waiting()) next_checkpoint_look_ = MonotonicNow() + kLongGpuWait;
+    if (std::string warning = job_.pump->loss_warning(); !warning.empty())
+      usage.add_warnings(std::move(warning));
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
@@ -204,7 +270,7 @@ class JobMonitor {
   }
 
   absl::Duration CheckpointAge() {
-    const absl::Time written = InspectCheckpoints(job_.workspace->checkpoints).last_write;
+    const absl::Time written = LastCheckpointWrite(job_.workspace->checkpoints);
     // Comparing with the last time seen keeps a file from the future from excusing every silence.
     if (std::exchange(last_checkpoint_, written) == written) return absl::InfiniteDuration();
     return std::max(absl::Now() - written, absl::ZeroDuration());
@@ -266,7 +332,12 @@ class JobMonitor {
   bool killed_ = false;
   absl::Time kill_time_ = absl::InfiniteFuture();
   bool asking_to_end_ = false;
-  std::set<ProcessId> asked_;
+  PoliteStop stop_;
+  // Set while the job goes on after its command has succeeded.
+  std::optional<Leftovers> leftovers_;
+  TrafficMeter traffic_;
+  int64_t waits_for_jobs_ = 0;
+  int ended_waits_ = 0;
 
   absl::Time last_tick_ = MonotonicNow();
   absl::Time next_slow_check_ = last_tick_ + kSlowChecks;

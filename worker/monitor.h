@@ -10,6 +10,7 @@
 #include "worker/memory/meter.h"
 #include "worker/output/output_pump.h"
 #include "worker/process/process_tree.h"
+#include "worker/tracer/trace.h"
 
 namespace trainshed::worker {
 
@@ -22,6 +23,7 @@ struct Watched {
   Meter* meter = nullptr;
   GpuKeeper* gpus = nullptr;
   const OutputPump* pump = nullptr;
+  const Trace* trace = nullptr;
   LogSpool* spool = nullptr;
   ControlChannel* control = nullptr;
   // Hangs up if the warden dies, and becomes readable if its pod is being taken away.

@@ -10,10 +10,10 @@
 #include "absl/strings/str_cat.h"
 #include "base/pod_layout.h"
 #include "base/process.h"
+#include "base/rpc/time.h"
 #include "base/spool_layout.h"
 #include "base/status_macros.h"
 #include "worker/attempt.h"
-#include "worker/files/checkpoints.h"
 #include "worker/files/results.h"
 #include "worker/link/channel_bridge.h"
 #include "worker/link/log_shipper.h"
@@ -23,7 +23,7 @@ namespace {
 
 // The worker's own files in the spool folder. Every later release must be able to deliver them.
 constexpr char kLogFile[] = "log";
-// Made before the command starts. It holds the checkpoints' fingerprint at that time.
+// Made before the command starts.
 constexpr char kLaunchedFile[] = "launched";
 // A trainshed.v1.AttemptResult.
 constexpr char kResultFile[] = "result";
@@ -31,6 +31,8 @@ constexpr char kResultFile[] = "result";
 // With all on disk, a finished worker waits no longer for a server. The next sends one to deliver.
 constexpr absl::Duration kWaitToDeliver = absl::Seconds(2);
 constexpr int kDeliveryTries = 3;
+// After that, results that the disk has no room for are fetched from the job's folder instead.
+constexpr absl::Duration kWaitForRoom = absl::Minutes(1);
 
 std::optional<Account> AccountOf(const v1::Assignment& assignment) {
   if (!assignment.has_account()) return std::nullopt;
@@ -39,6 +41,14 @@ std::optional<Account> AccountOf(const v1::Assignment& assignment) {
                  account.uid(),
                  account.gid(),
                  {account.groups().begin(), account.groups().end()}};
+}
+
+v1::AttendRequest NothingInUse(const v1::AttemptResult& result) {
+  v1::AttendRequest usage;
+  usage.set_peak_host_bytes(result.peak_host_bytes());
+  for (const Bytes peak : result.peak_gpu_bytes()) usage.add_gpus()->set_peak_bytes(peak);
+  *usage.mutable_warnings() = result.warnings();
+  return usage;
 }
 
 class Supervisor {
@@ -59,6 +69,7 @@ class Supervisor {
     ASSIGN_OR_RETURN(briefing_, link_->Claim(claimant));
     workspace_ = LocateWorkspace(assignment_.job_dir(), briefing_.spec());
     workspace_.home = assignment_.home();
+    workspace_.shared_writes = assignment_.shared_writes();
     if (briefing_.placed_elsewhere()) RETURN_IF_ERROR(SettleInPod());
     ASSIGN_OR_RETURN(log_, LogSpool::Open(spool_ / kLogFile));
     bridge_ = std::make_unique<ChannelBridge>(link_.get(), workspace_.folders.channel());
@@ -71,12 +82,25 @@ class Supervisor {
 
     const bool mine =
         briefing_.granted() && !Exists(spool_ / kLaunchedFile) && !Exists(spool_ / kResultFile);
-    v1::AttemptResult result = mine ? RunAndSave() : RecoverResult();
+    AttemptFiles files(&briefing_, &workspace_, log_.get());
+    std::optional<v1::AttemptResult> saved = mine ? std::nullopt : ReadSavedResult();
+    v1::AttemptResult result =
+        saved ? *std::move(saved)
+        : mine
+            ? RunCommand(files)
+            : WorkerLostResult(
+                  "it was killed or the machine restarted, and the job's processes went with it");
+    Chore chore = Chore::AfterCommand(control_.get(), NothingInUse(result),
+                                      FromProto(briefing_.spec().stop_grace()));
+    if (!saved) {
+      files.Settle(result, chore);
+      Save(result);
+    }
     log_->Close();
     bridge_->Drain();
     RETURN_IF_ERROR(shipping.get());
     result.set_log_bytes(log_->size());
-    return Deliver(std::move(result));
+    return Deliver(std::move(result), chore);
   }
 
  private:
@@ -111,51 +135,43 @@ class Supervisor {
     return absl::UnavailableError("the server is away, so the next one will collect the result");
   }
 
-  v1::AttemptResult RunAndSave() {
-    v1::AttemptResult result = RunAttempt({.briefing = &briefing_,
-                                           .workspace = &workspace_,
-                                           .cgroup = assignment_.cgroup(),
-                                           .account = account_,
-                                           .link = link_.get(),
-                                           .control = control_.get(),
-                                           .spool = log_.get(),
-                                           .warden = warden_.get(),
-                                           .before_launch = [this](const std::string& checkpoints) {
-                                             return WriteFile(spool_ / kLaunchedFile, checkpoints);
-                                           }});
-    v1::AttendRequest nothing_in_use;
-    nothing_in_use.set_peak_host_bytes(result.peak_host_bytes());
-    for (const Bytes peak : result.peak_gpu_bytes())
-      nothing_in_use.add_gpus()->set_peak_bytes(peak);
-    control_->Publish(nothing_in_use, /*urgent=*/false);
-    // On a full disk it is not saved, and this process stays until it has been delivered.
+  v1::AttemptResult RunCommand(AttemptFiles& files) {
+    return RunAttempt({.briefing = &briefing_,
+                       .workspace = &workspace_,
+                       .files = &files,
+                       .cgroup = assignment_.cgroup(),
+                       .account = account_,
+                       .link = link_.get(),
+                       .control = control_.get(),
+                       .spool = log_.get(),
+                       .warden = warden_.get(),
+                       .before_launch = [this] { return WriteFile(spool_ / kLaunchedFile, ""); }});
+  }
+
+  // On a full disk it is not saved, and this process stays until it has been delivered.
+  void Save(const v1::AttemptResult& result) {
     const Path partial = spool_ / absl::StrCat(kResultFile, ".new");
     saved_ = WriteFile(partial, result.SerializeAsString()).ok() &&
              rename(partial.c_str(), (spool_ / kResultFile).c_str()) == 0;
-    return result;
   }
 
-  v1::AttemptResult RecoverResult() const {
+  std::optional<v1::AttemptResult> ReadSavedResult() const {
     v1::AttemptResult result;
-    if (result.ParseFromString(ReadFile(spool_ / kResultFile).value_or("")) &&
-        result.cause() != v1::CAUSE_UNSPECIFIED) {
-      return result;
-    }
-    result = WorkerLostResult(
-        "it was killed or the machine restarted, and the job's processes went with it");
-    if (const absl::StatusOr<std::string> before = ReadFile(spool_ / kLaunchedFile); before.ok()) {
-      result.set_made_progress(HasProgressed(workspace_.checkpoints, *before));
-    }
-    return result;
+    const bool whole = result.ParseFromString(ReadFile(spool_ / kResultFile).value_or("")) &&
+                       result.cause() != v1::CAUSE_UNSPECIFIED;
+    return whole ? std::optional(std::move(result)) : std::nullopt;
   }
 
-  absl::Status Deliver(v1::AttemptResult result) const {
+  absl::Status Deliver(v1::AttemptResult result, Chore& chore) const {
     absl::Status status;
     // The server may have dropped a blob or the end of the log since it took them.
     for (int tries = 0; tries < kDeliveryTries; ++tries) {
       if (tries > 0) RETURN_IF_ERROR(ShipLog(*log_, *link_));
-      ASSIGN_OR_RETURN(*result.mutable_results(),
-                       SendResults(workspace_, briefing_.spec(), link_->blobs()));
+      ASSIGN_OR_RETURN(
+          *result.mutable_results(),
+          SendResults(workspace_, briefing_.spec(), link_->blobs(),
+                      result.cause() == v1::CAUSE_NONE ? kWaitForRoom : absl::ZeroDuration(),
+                      chore));
       status = link_->ReportResult(result);
       if (!absl::IsFailedPrecondition(status)) break;
     }

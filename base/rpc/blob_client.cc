@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/digest.h"
+#include "base/file_copy.h"
 #include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -51,10 +52,14 @@ absl::StatusOr<std::vector<std::string>> BlobClient::FindMissing(
   return missing;
 }
 
-absl::Status BlobClient::SendFile(const v1::ManifestEntry& entry, const Path& source) const {
+absl::Status BlobClient::SendFile(const v1::ManifestEntry& entry, const Path& source,
+                                  absl::FunctionRef<absl::Status(Bytes)> on_piece) const {
   ASSIGN_OR_RETURN(const Fd file, OpenFile(source, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
   absl::Status status = Send(entry.digest(), entry.size_bytes(),
-                             [&](Bytes offset, Bytes size) { return ReadAt(file, offset, size); });
+                             [&](Bytes offset, Bytes size) -> absl::StatusOr<std::string> {
+                               RETURN_IF_ERROR(on_piece(size));
+                               return ReadAt(file, offset, size);
+                             });
   if (absl::IsDataLoss(status)) {
     return absl::DataLossError(
         absl::StrCat(Printable(source.native()), " changed while it was being sent"));
@@ -72,6 +77,11 @@ absl::StatusOr<std::string> BlobClient::SendManifest(const v1::Manifest& manifes
 }
 
 absl::StatusOr<v1::Manifest> BlobClient::ReceiveManifest(const std::string& digest) const {
+  ASSIGN_OR_RETURN(const std::string bytes, ReceiveWhole(digest));
+  return ParseManifest(bytes);
+}
+
+absl::StatusOr<std::string> BlobClient::ReceiveWhole(const std::string& digest) const {
   std::string bytes;
   RETURN_IF_ERROR(Read(digest, [&](std::string_view data) {
     bytes += data;
@@ -79,14 +89,17 @@ absl::StatusOr<v1::Manifest> BlobClient::ReceiveManifest(const std::string& dige
                ? absl::OkStatus()
                : absl::InvalidArgumentError("the manifest is too large");
   }));
-  return ParseManifest(bytes);
+  return bytes;
 }
 
 absl::Status BlobClient::Receive(const v1::ManifestEntry& entry, const Folder& destination) const {
   if (entry.has_directory()) return destination.MakeFolder(entry.path());
   if (entry.has_link_target()) return destination.MakeLink(entry.path(), entry.link_target());
   return destination.MakeFile(entry.path(), entry.executable() ? 0777 : 0666, [&](const Fd& file) {
-    return Read(entry.digest(), [&](std::string_view data) { return WriteAll(file.get(), data); });
+    RETURN_IF_ERROR(
+        Read(entry.digest(), [&](std::string_view data) { return WriteAll(file.get(), data); }));
+    return entry.modify_time_ns() == 0 ? absl::OkStatus()
+                                       : SetModifyTime(file, entry.modify_time_ns());
   });
 }
 
@@ -152,7 +165,6 @@ absl::Status BlobClient::Read(const std::string& digest, Sink sink) const {
   v1::BlobService::Stub stub(connection_->channel());
   v1::ReadBlobRequest request;
   request.set_digest(digest);
-  request.set_owner(owner_);
   Hasher hasher;
   RETURN_IF_ERROR(Retry([&] {
     const auto context = connection_->NewContext(absl::InfiniteDuration());

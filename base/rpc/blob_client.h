@@ -19,19 +19,26 @@ class BlobClient {
   // Called after a transient error: waits for the server, or returns why it is no use.
   using Reconnect = std::function<absl::Status()>;
 
-  // `connection` must outlive this object. An admin may name the `owner` whose blobs it reads.
-  BlobClient(const Connection* connection, Reconnect reconnect, std::string owner = "")
-      : connection_(connection), reconnect_(std::move(reconnect)), owner_(std::move(owner)) {}
+  // `connection` must outlive this object.
+  BlobClient(const Connection* connection, Reconnect reconnect)
+      : connection_(connection), reconnect_(std::move(reconnect)) {}
 
   // Those of `digests` that the server lacks, each once.
   absl::StatusOr<std::vector<std::string>> FindMissing(std::vector<std::string> digests) const;
 
   // Sends the file that `entry` describes, from `source`. DATA_LOSS if it has changed since.
-  absl::Status SendFile(const v1::ManifestEntry& entry, const Path& source) const;
+  // `on_piece` is told each piece's size first, and its error ends the sending.
+  absl::Status SendFile(
+      const v1::ManifestEntry& entry, const Path& source,
+      absl::FunctionRef<absl::Status(Bytes)> on_piece = [](Bytes) {
+        return absl::OkStatus();
+      }) const;
   // Returns its digest.
   absl::StatusOr<std::string> SendManifest(const v1::Manifest& manifest) const;
 
   absl::StatusOr<v1::Manifest> ReceiveManifest(const std::string& digest) const;
+  // For a blob that is no larger than a manifest.
+  absl::StatusOr<std::string> ReceiveWhole(const std::string& digest) const;
   // Creates the file, link or folder that `entry` describes in `destination`.
   absl::Status Receive(const v1::ManifestEntry& entry, const Folder& destination) const;
 
@@ -47,7 +54,6 @@ class BlobClient {
 
   const Connection* connection_;
   Reconnect reconnect_;
-  std::string owner_;
 };
 
 }  // namespace trainshed

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "grpcpp/channel.h"
@@ -93,6 +94,10 @@ std::unique_ptr<grpc::ClientContext> Connection::NewContext(absl::Duration timeo
     context->set_deadline(absl::ToChronoTime(absl::Now() + timeout));
   }
   if (!credential_.empty()) context->AddMetadata("authorization", "Bearer " + credential_);
+  if (const char* own = std::getenv("TRAINSHED_JOB_ID")) {
+    if (int64_t job = 0; absl::SimpleAtoi(own, &job))
+      context->AddMetadata(kJobHeader, absl::StrCat(job));
+  }
   return context;
 }
 

@@ -18,6 +18,8 @@ class ClientContext;
 namespace trainshed {
 
 inline constexpr Bytes kMaxRequestSize = MiB(4);
+// Names the job that a caller runs in; see job_service.proto.
+inline constexpr char kJobHeader[] = "trainshed-job";
 
 absl::Status FromGrpc(const grpc::Status& status);
 grpc::Status ToGrpc(const absl::Status& status);

@@ -3,11 +3,12 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <map>
 
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "base/digest.h"
-#include "base/folder.h"
+#include "base/file_copy.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 
@@ -53,7 +54,7 @@ void WalkFolder(const Path& root,
   walk(walk, "");
 }
 
-absl::StatusOr<v1::ManifestEntry> DescribeEntry(const Path& root, const std::string& path) {
+absl::StatusOr<v1::ManifestEntry> OutlineEntry(const Path& root, const std::string& path) {
   const Path full = root / path;
   struct stat info{};
   if (lstat(full.c_str(), &info) != 0) return ErrnoError("inspect", full);
@@ -63,22 +64,49 @@ absl::StatusOr<v1::ManifestEntry> DescribeEntry(const Path& root, const std::str
     entry.set_directory(true);
   } else if (S_ISLNK(info.st_mode)) {
     std::error_code ignored;
-    entry.set_link_target(std::filesystem::read_symlink(full, ignored).native());
+    const Path target = std::filesystem::read_symlink(full, ignored);
+    entry.set_link_target(
+        (target.is_absolute() ? target.lexically_relative(full.parent_path()) : target).native());
     if (!LinkStaysInside(path, entry.link_target())) {
       return absl::FailedPreconditionError(absl::StrCat(
-          "it is a link to ", Printable(entry.link_target()), ", which could leave the folder"));
+          "it is a link to ", Printable(target.native()), ", which could leave the folder"));
     }
   } else if (S_ISREG(info.st_mode)) {
-    ASSIGN_OR_RETURN(const Fd file, OpenFile(full, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
-    Hasher hasher;
-    ASSIGN_OR_RETURN(const Bytes size, hasher.AddFile(file));
-    entry.set_digest(std::move(hasher).Finish());
-    entry.set_size_bytes(size);
+    RETURN_IF_ERROR(OpenFile(full, O_RDONLY | O_NOFOLLOW | O_NONBLOCK).status());
+    entry.set_digest("");
+    entry.set_size_bytes(info.st_size);
     entry.set_executable((info.st_mode & S_IXUSR) != 0);
+    entry.set_modify_time_ns(Nanoseconds(info.st_mtim));
   } else {
     return absl::FailedPreconditionError("it is not a file, a folder or a link");
   }
   return entry;
+}
+
+absl::StatusOr<v1::ManifestEntry> DescribeEntry(const Path& root, const std::string& path) {
+  ASSIGN_OR_RETURN(v1::ManifestEntry entry, OutlineEntry(root, path));
+  if (!entry.has_digest()) return entry;
+  ASSIGN_OR_RETURN(const Fd file, OpenFile(root / path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
+  Hasher hasher;
+  ASSIGN_OR_RETURN(const Bytes size, hasher.AddFile(file));
+  entry.set_digest(std::move(hasher).Finish());
+  entry.set_size_bytes(size);
+  return entry;
+}
+
+void DateFolders(const Folder& root, const std::vector<const v1::ManifestEntry*>& entries) {
+  std::map<std::string_view, int64_t> times;
+  for (const v1::ManifestEntry* entry : entries) {
+    const std::string_view path = entry->path();
+    for (size_t at = path.find('/'); at != std::string_view::npos; at = path.find('/', at + 1)) {
+      int64_t& newest = times[path.substr(0, at)];
+      newest = std::max(newest, entry->modify_time_ns());
+    }
+  }
+  for (const auto& [path, time] : times) {
+    const absl::StatusOr<Fd> folder = root.OpenBelow(path, O_RDONLY | O_DIRECTORY);
+    if (folder.ok() && time != 0) SetModifyTime(*folder, time).IgnoreError();
+  }
 }
 
 void SortManifest(v1::Manifest& manifest) {

@@ -5,10 +5,11 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "base/file.h"
+#include "base/folder.h"
 #include "trainshed/v1/blob_service.pb.h"
 
 namespace trainshed {
@@ -23,9 +24,16 @@ void WalkFolder(const Path& root,
                 absl::FunctionRef<bool(const std::string& path, const struct stat&)> visit,
                 absl::FunctionRef<void(const std::string& path, const absl::Status&)> unreadable);
 
-// The entry for `root`/`path`, which hashes it if it is a file. The error says why a manifest
-// cannot hold it: it is unreadable, a socket or the like, or a link that leaves `root`.
+// The entry for `root`/`path`, with an empty digest if it is a file. The error says why a manifest
+// cannot hold it: it is unreadable, a socket or the like, or a link that leaves `root`. An absolute
+// link to something below `root` becomes a relative one.
+absl::StatusOr<v1::ManifestEntry> OutlineEntry(const Path& root, const std::string& path);
+// The same with the file's digest.
 absl::StatusOr<v1::ManifestEntry> DescribeEntry(const Path& root, const std::string& path);
+
+// Gives each folder that holds one of `entries` the time of the newest file below it, since scripts
+// pick their latest checkpoint by a folder's time too.
+void DateFolders(const Folder& root, const std::vector<const v1::ManifestEntry*>& entries);
 
 void SortManifest(v1::Manifest& manifest);
 

@@ -157,6 +157,36 @@ class Grammar {
     return app;
   }
 
+  void AddAttemptFlag(CLI::App& app, std::string_view help) {
+    AddValue(app, "--attempt", "N", help, [this](const std::string& text) {
+      if (!absl::SimpleAtoi(text, &arguments_.attempt) || arguments_.attempt < 1) {
+        throw CLI::ValidationError("--attempt", "'" + text + "' is not a number from 1 up");
+      }
+    });
+  }
+
+  void AddResumeCommand() {
+    CLI::App& resume =
+        WithId(AddCommand(root_, Command::kResume, "resume",
+                          "Go on from an ended job's checkpoints, and print the new ID"));
+    resume.usage("trainshed resume ID [OPTIONS] [-- COMMAND...]");
+    resume.footer("What is left out stays as the ended job had it, but for --after.");
+    resume.add_flag("--same-code", arguments_.same_code,
+                    "Run the code that it ran, and not today's");
+    AddFlags(resume, JobFlags(), arguments_.job_flags);
+  }
+
+  void AddFetchCommand() {
+    CLI::App& fetch =
+        WithId(AddCommand(root_, Command::kFetch, "fetch", "Copy a job's results into a folder"));
+    fetch.add_option("DIR", arguments_.folder, "The folder (default: ./trainshed-ID)")
+        ->option_text(" ");
+    AddAttemptFlag(fetch, "Its files as they were when this attempt ended");
+    fetch.add_flag("--checkpoints", arguments_.checkpoints, "Its checkpoints instead");
+    fetch.add_flag("--overwrite", arguments_.overwrite,
+                   "Also replace files that were edited since the submit");
+  }
+
   void AddJobCommands() {
     CLI::App& run = AddCommand(root_, Command::kRun, "run",
                                "Run a command as a job, show its output, and exit with its status");
@@ -169,11 +199,7 @@ class Grammar {
 
     CLI::App& logs = WithId(AddCommand(root_, Command::kLogs, "logs", "Print a job's output"));
     logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job has ended");
-    AddValue(logs, "--attempt", "N", "Only this attempt, from 1", [this](const std::string& text) {
-      if (!absl::SimpleAtoi(text, &arguments_.attempt) || arguments_.attempt < 1) {
-        throw CLI::ValidationError("--attempt", "'" + text + "' is not a number from 1 up");
-      }
-    });
+    AddAttemptFlag(logs, "Only this attempt, from 1");
     logs.add_flag("--metrics", arguments_.metrics, "Print its metrics instead, as JSON lines");
 
     WithIds(
@@ -183,12 +209,12 @@ class Grammar {
         .add_flag("--force", arguments_.force, "Kill at once, with no time to save");
     WithId(AddCommand(root_, Command::kRerun, "rerun",
                       "Submit an ended job again, and print the new ID"));
+    AddResumeCommand();
     WithIds(AddCommand(root_, Command::kRemove, "remove",
                        "Delete ended jobs, with their logs and results"))
-        .add_flag("--force", arguments_.force, "Even if their results were never fetched");
-    WithId(AddCommand(root_, Command::kFetch, "fetch", "Copy a job's results into a folder"))
-        .add_option("DIR", arguments_.folder, "The folder (default: ./trainshed-ID)")
-        ->option_text(" ");
+        .add_flag("--force", arguments_.force,
+                  "Even with checkpoints, or results that were never fetched");
+    AddFetchCommand();
   }
 
   void AddServerCommands() {
@@ -304,8 +330,9 @@ class Grammar {
     for (; word != words.end() && !At(Command::kServerStart); ++word) {
       const bool takes_command = At(Command::kRun) || At(Command::kSubmit);
       if (*word == "--") {
-        if (!takes_command) own.insert(own.end(), word, words.end());
-        word = takes_command ? word + 1 : words.end();
+        const bool starts_command = takes_command || At(Command::kResume);
+        if (!starts_command) own.insert(own.end(), word, words.end());
+        word = starts_command ? word + 1 : words.end();
         break;
       }
       if (word->size() > 1 && word->starts_with('-')) {

@@ -24,6 +24,7 @@ enum class Command {
   kWait,
   kCancel,
   kRerun,
+  kResume,
   kRemove,
   kFetch,
   kDevices,
@@ -49,7 +50,7 @@ struct Arguments {
   std::optional<std::string> server;
 
   std::vector<JobFlagValue> job_flags;
-  // Untouched: the job's command for `run` and `submit`, the server's flags for `server start`.
+  // Untouched: the job's command for `run`, `submit` and `resume`, or the server's flags.
   std::vector<std::string> rest;
 
   // For `fit`.
@@ -67,6 +68,9 @@ struct Arguments {
   bool follow = false;
   bool metrics = false;
   bool no_open = false;
+  bool same_code = false;
+  bool checkpoints = false;
+  bool overwrite = false;
 
   // For `login`.
   std::string address;

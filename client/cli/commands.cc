@@ -49,6 +49,8 @@ absl::StatusOr<int> Execute(Invocation& invocation) {
       return CancelCommand(invocation);
     case Command::kRerun:
       return RerunCommand(invocation);
+    case Command::kResume:
+      return ResumeCommand(invocation);
     case Command::kRemove:
       return RemoveCommand(invocation);
     case Command::kFetch:

@@ -47,6 +47,9 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
                            absl::FunctionRef<absl::Status(JobRequest&)> upload,
                            absl::FunctionRef<absl::StatusOr<bool>(const v1::Job&)> take_results);
 
+// In file_commands.cc.
+absl::StatusOr<int> FetchCommand(Invocation& invocation);
+
 // In fit_command.cc.
 absl::StatusOr<int> FitCommand(Invocation& invocation);
 
@@ -59,8 +62,8 @@ absl::StatusOr<int> LogsCommand(Invocation& invocation);
 absl::StatusOr<int> WaitCommand(Invocation& invocation);
 absl::StatusOr<int> CancelCommand(Invocation& invocation);
 absl::StatusOr<int> RerunCommand(Invocation& invocation);
+absl::StatusOr<int> ResumeCommand(Invocation& invocation);
 absl::StatusOr<int> RemoveCommand(Invocation& invocation);
-absl::StatusOr<int> FetchCommand(Invocation& invocation);
 
 // In server_commands.cc.
 absl::StatusOr<int> DevicesCommand(Invocation& invocation);

@@ -195,7 +195,8 @@ class Cursor {
 
   Lookup JobsThatSuit() const {
     if (at_->command == Command::kCancel) return Lookup::kLiveJobs;
-    const bool ended = at_->command == Command::kRerun || at_->command == Command::kRemove;
+    const bool ended = at_->command == Command::kRerun || at_->command == Command::kResume ||
+                       at_->command == Command::kRemove;
     return ended ? Lookup::kEndedJobs : Lookup::kJobs;
   }
 

@@ -17,6 +17,7 @@ namespace trainshed {
 namespace {
 
 constexpr size_t kMaxLabelSize = 40;
+constexpr size_t kMaxWarningSize = 80;
 
 std::string Age(const google::protobuf::Timestamp& time, absl::Time now) {
   return trainshed::FormatDuration(absl::Trunc(now - FromProto(time), absl::Seconds(1)));
@@ -52,7 +53,11 @@ std::vector<std::string> ListRow(const v1::Job& job, absl::Time now) {
   std::string why = job.wait_reason();
   if (job.state() == v1::JOB_STATE_FAILED && !job.attempts().empty()) {
     why = CauseWord(job.attempts().rbegin()->cause());
+  } else if (job.state() == v1::JOB_STATE_SUCCEEDED && job.attempts_size() > 1) {
+    why = "retried after " + CauseWord(job.attempts(job.attempts_size() - 2).cause());
   }
+  for (const std::string& warning : WarningsOf(job))
+    absl::StrAppend(&why, why.empty() ? "" : "; ", Printable(warning, kMaxWarningSize));
   return {job.id(),
           StateWord(job),
           Age(job.submit_time(), now),
@@ -102,7 +107,16 @@ std::string FormatAttempt(const v1::Attempt& attempt, absl::Time now) {
   if (attempt.cause() != v1::CAUSE_NONE) table.AddIfSet("Why", attempt.summary());
   table.AddIfSet("Advice", attempt.advice());
   table.AddEach("Evidence", attempt.evidence());
+  table.AddEach("Warning", attempt.warnings());
   table.AddIfSet("Recovery", attempt.recovery());
+  if (attempt.resumed()) {
+    table.Add({"Resumed", attempt.made_progress() ? "yes, and saved something new" : "yes"});
+  }
+  if (attempt.kept_file_count() > 0) {
+    table.Add({"Kept", absl::StrCat(Count(attempt.kept_file_count(), "file"), " (",
+                                    FormatSize(attempt.kept_bytes()), "), for fetch --attempt ",
+                                    attempt.number())});
+  }
   table.Add({"Memory", FormatUse(attempt, attempt.host_bytes(), attempt.peak_host_bytes(),
                                  attempt.host_budget_bytes(), attempt.host_budget_source())});
   for (const v1::DeviceUse& device : attempt.devices()) {
@@ -222,11 +236,12 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
     table.Add({"Mount", absl::StrCat(mount.name(), " -> ", mount.server_path())});
   }
   table.AddIfSet("GPUs", FormatGpuRequest(spec.gpu()));
+  table.AddIfSet("Resumes", spec.resume_from());
   table.AddIfSet("After", absl::StrJoin(spec.after(), ", "));
   if (spec.priority() != 0) table.Add({"Priority", absl::StrCat(spec.priority())});
   table.Add({"Submitted", moment(job.submit_time())});
   if (HasEnded(job)) table.Add({"Ended", moment(job.end_time())});
-  if (!job.results().manifest().empty()) {
+  if (HasFiles(job.results())) {
     table.Add({"Results", absl::StrCat(FormatResults(job.results()),
                                        job.results().fetched() ? ", fetched" : ", not fetched")});
   }

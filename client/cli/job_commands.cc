@@ -6,6 +6,7 @@
 #include "base/rpc/json.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_file.h"
 #include "client/cli/commands.h"
 #include "client/cli/format.h"
 #include "client/cli/narrator.h"
@@ -25,12 +26,21 @@ absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize ter
 absl::Status UploadIfAsked(Invocation& invocation, JobRequest& request) {
   if (!request.upload) return absl::OkStatus();
   ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
-  std::vector<std::string> mounted;
-  for (const v1::Mount& mount : request.spec.mounts()) mounted.push_back(mount.name());
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  request.spec.set_origin(folder.native());
   ASSIGN_OR_RETURN(*request.spec.mutable_upload(),
-                   UploadFolder(*client, folder, mounted, invocation.notify()));
+                   UploadFolder(*client, folder, request.spec, invocation.notify()));
   return absl::OkStatus();
+}
+
+// The folder with today's code for a job that resumes `ended` in a copy. Empty: none is sent.
+absl::StatusOr<Path> FolderToResend(const JobRequest& request, const v1::Job& ended) {
+  const v1::JobSpec& spec = ended.spec();
+  if (request.spec.has_workdir() || (!request.upload && !spec.has_upload())) return Path();
+  // `resume` may be typed anywhere, and --upload says that here is meant.
+  if (!request.upload && !spec.origin().empty() && Exists(spec.origin()))
+    return Path(spec.origin());
+  return CurrentFolder();
 }
 
 absl::StatusOr<v1::Job> ShowOutput(const Client& client, v1::FollowJobRequest request,
@@ -123,7 +133,7 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
     return job.status();
   }
   const absl::StatusOr<bool> taken = take_results(*job);
-  if (!taken.value_or(false) && !job->results().manifest().empty()) {
+  if (!taken.value_or(false) && HasFiles(job->results())) {
     console.Say(absl::StrCat("job ", job->id(), " wrote ", FormatResults(job->results()),
                              "; to copy the results here: trainshed fetch ", job->id()));
   }
@@ -193,8 +203,10 @@ absl::StatusOr<int> WaitCommand(Invocation& invocation) {
   int exit_status = 0;
   for (const std::string& id : ids) {
     ASSIGN_OR_RETURN(const v1::Job job, client->Wait(id));
-    if (job.state() == v1::JOB_STATE_SUCCEEDED) continue;
-    invocation.console().Say(DescribeEnding(job));
+    if (job.state() != v1::JOB_STATE_SUCCEEDED || job.attempts_size() > 1)
+      invocation.console().Say(DescribeEnding(job));
+    for (const std::string& warning : WarningsOf(job))
+      invocation.console().Say(absl::StrCat("job ", job.id(), ": ", warning));
     if (exit_status == 0) exit_status = ExitStatusOf(job);
   }
   return exit_status;
@@ -216,33 +228,49 @@ absl::StatusOr<int> RerunCommand(Invocation& invocation) {
   return invocation.Print(job.id() + "\n");
 }
 
+absl::StatusOr<int> ResumeCommand(Invocation& invocation) {
+  const Arguments& arguments = invocation.arguments();
+  ASSIGN_OR_RETURN(const Reach reach, invocation.FindReach());
+  ASSIGN_OR_RETURN(const JobRequest changes,
+                   MakeJobChanges(arguments.job_flags, arguments.rest, reach));
+  if (arguments.same_code && changes.upload) {
+    return absl::InvalidArgumentError(
+        "--same-code sends no folder, so it cannot be combined with --upload or --mount");
+  }
+  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  ASSIGN_OR_RETURN(const v1::Job ended, client->Get(arguments.id));
+  if (!HasEnded(ended))
+    return absl::FailedPreconditionError("job " + ended.id() + " has not ended");
+  v1::ResumeJobRequest request;
+  request.set_id(ended.id());
+  request.set_idempotency_key(EscapeStrayBytes(changes.idempotency_key));
+  request.set_same_code(arguments.same_code);
+  *request.mutable_changes() = changes.spec;
+  for (const auto& [flag, value] : arguments.job_flags) {
+    if (flag->name == "--priority" && changes.spec.priority() == 0) request.add_cleared("priority");
+    if (flag->name == "--cpus" && changes.spec.cpus() == 0) request.add_cleared("cpus");
+  }
+  ASSIGN_OR_RETURN(const Path folder,
+                   arguments.same_code ? Path() : FolderToResend(changes, ended));
+  const auto upload_and_resume = [&]() -> absl::StatusOr<v1::Job> {
+    if (!folder.empty()) {
+      v1::JobSpec merged = ended.spec();
+      merged.MergeFrom(changes.spec);
+      invocation.console().Say("sending today's code from " + Printable(folder.native()));
+      request.mutable_changes()->set_origin(folder.native());
+      ASSIGN_OR_RETURN(*request.mutable_changes()->mutable_upload(),
+                       UploadFolder(*client, folder, merged, invocation.notify()));
+    }
+    return client->Resume(request);
+  };
+  ASSIGN_OR_RETURN(const v1::Job job, ResendIfDropped(upload_and_resume, invocation.notify()));
+  return invocation.Print(job.id() + "\n");
+}
+
 absl::StatusOr<int> RemoveCommand(Invocation& invocation) {
   return ForEachJob(invocation, [&](const Client& client, const std::string& id) {
     return client.Remove(id, invocation.arguments().force);
   });
-}
-
-absl::StatusOr<int> FetchCommand(Invocation& invocation) {
-  const Arguments& arguments = invocation.arguments();
-  Console& console = invocation.console();
-  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id));
-  if (!job.has_results() && !HasEnded(job)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "job ", job.id(), " has no results yet; they are stored when an attempt ends"));
-  }
-  const Path folder = arguments.folder.empty() ? "trainshed-" + arguments.id : arguments.folder;
-  RETURN_IF_ERROR(FetchResults(*client, job, folder));
-  if (job.results().manifest().empty()) {
-    console.Say(absl::StrCat("job ", job.id(), " has no stored results; a job that runs in place ",
-                             "has only what it writes to TRAINSHED_OUTPUT_DIR"));
-  } else {
-    console.Say(absl::StrCat("fetched ", FormatResults(job.results()), " into ",
-                             Printable(folder.native()),
-                             HasEnded(job) ? "" : "; the job has not ended, so more may follow"));
-  }
-  ReportLeftBehind(job, console);
-  return 0;
 }
 
 }  // namespace trainshed

@@ -1,5 +1,7 @@
 #include "client/cli/job_flags.h"
 
+#include <sched.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -263,6 +265,11 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
        request.upload = true;
        return absl::OkStatus();
      }},
+    {"--live-code", "", "In place: read sources and configuration as they are, not as submitted",
+     [](std::string_view, JobRequest& request) {
+       request.spec.set_live_code(true);
+       return absl::OkStatus();
+     }},
     {"--workdir", "SERVER_PATH", "Run in place in another folder, or in a named data folder",
      [](std::string_view value, JobRequest& request) -> absl::Status {
        ASSIGN_OR_RETURN(*request.spec.mutable_workdir(), DataPath(value, request));
@@ -308,15 +315,28 @@ void InheritFromCaller(v1::JobSpec& spec) {
   const mode_t mask = umask(0);
   umask(mask);
   spec.set_umask(mask);
+
+  v1::ProcessSettings& settings = *spec.mutable_process();
+  settings.set_nice(getpriority(PRIO_PROCESS, 0));
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  sched_getaffinity(0, sizeof cpus, &cpus);
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &cpus)) settings.add_cpus(cpu);
+  }
+  for (int resource = 0; resource < RLIMIT_NLIMITS; ++resource) {
+    rlimit own{};
+    if (getrlimit(static_cast<__rlimit_resource>(resource), &own) != 0) continue;
+    v1::ResourceLimit& limit = *settings.add_limits();
+    limit.set_resource(resource);
+    limit.set_soft(own.rlim_cur);
+    limit.set_hard(own.rlim_max);
+  }
 }
 
-}  // namespace
-
-std::span<const JobFlag> JobFlags() { return kJobFlags; }
-
-absl::StatusOr<JobRequest> MakeJobRequest(const std::vector<JobFlagValue>& flags,
-                                          const std::vector<std::string>& command,
-                                          TerminalSize terminal, Reach reach) {
+absl::StatusOr<JobRequest> ReadFlags(const std::vector<JobFlagValue>& flags,
+                                     const std::vector<std::string>& command, TerminalSize terminal,
+                                     Reach reach) {
   JobRequest request{.reach = reach};
   if (reach == Reach::kSocket) InheritFromCaller(request.spec);
   DescribeTerminal(terminal, request.spec);
@@ -326,25 +346,47 @@ absl::StatusOr<JobRequest> MakeJobRequest(const std::vector<JobFlagValue>& flags
     }
   }
   RETURN_IF_ERROR(CombineGpuFlags(request));
-  if (command.empty()) {
-    return absl::InvalidArgumentError(
-        "the command is missing; write it after the flags, such as: -- python train.py");
-  }
   request.spec.mutable_command()->Assign(command.begin(), command.end());
   if (request.upload && request.in_place) {
     return absl::InvalidArgumentError(
         "--upload and --mount give a job a private folder, so they cannot be combined with "
         "--in-place or --workdir");
   }
+  return request;
+}
+
+absl::Status RunInPlace(JobRequest& request) {
+  if (request.spec.has_workdir()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
+  request.spec.set_workdir(folder.native());
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+std::span<const JobFlag> JobFlags() { return kJobFlags; }
+
+absl::StatusOr<JobRequest> MakeJobRequest(const std::vector<JobFlagValue>& flags,
+                                          const std::vector<std::string>& command,
+                                          TerminalSize terminal, Reach reach) {
+  ASSIGN_OR_RETURN(JobRequest request, ReadFlags(flags, command, terminal, reach));
+  if (command.empty()) {
+    return absl::InvalidArgumentError(
+        "the command is missing; write it after the flags, such as: -- python train.py");
+  }
   if (reach == Reach::kNetwork) request.upload = !request.in_place;
   if (request.upload) return request;
-  if (!request.spec.has_workdir()) {
-    ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
-    request.spec.set_workdir(folder.native());
-  }
+  RETURN_IF_ERROR(RunInPlace(request));
   if (reach == Reach::kSocket && request.spec.workdir().starts_with('/')) {
     request.spec.set_code_fingerprint(CodeFingerprint(request.spec.workdir(), command));
   }
+  return request;
+}
+
+absl::StatusOr<JobRequest> MakeJobChanges(const std::vector<JobFlagValue>& flags,
+                                          const std::vector<std::string>& command, Reach reach) {
+  ASSIGN_OR_RETURN(JobRequest request, ReadFlags(flags, command, {}, reach));
+  if (request.in_place) RETURN_IF_ERROR(RunInPlace(request));
   return request;
 }
 

@@ -68,6 +68,10 @@ absl::StatusOr<JobRequest> MakeJobRequest(const std::vector<JobFlagValue>& flags
                                           const std::vector<std::string>& command,
                                           TerminalSize terminal = {}, Reach reach = Reach::kSocket);
 
+// The same for `resume`: only what the flags say is set, and the command may be empty.
+absl::StatusOr<JobRequest> MakeJobChanges(const std::vector<JobFlagValue>& flags,
+                                          const std::vector<std::string>& command, Reach reach);
+
 absl::StatusOr<Path> CurrentFolder();
 // Links are left as they are: a virtual environment's Python is one, and works only by that name.
 absl::StatusOr<std::string> AbsolutePath(std::string_view text);

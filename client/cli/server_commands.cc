@@ -44,7 +44,7 @@ absl::StatusOr<int> DevicesCommand(Invocation& invocation) {
 
 absl::StatusOr<int> DoctorCommand(Invocation& invocation) {
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  ASSIGN_OR_RETURN(const v1::ServerInfo server, client->GetServer());
+  ASSIGN_OR_RETURN(const v1::ServerInfo server, client->GetServer(/*check_logout=*/true));
   ASSIGN_OR_RETURN(const std::vector<v1::Device> devices, client->ListDevices());
   if (server.version() != TRAINSHED_VERSION) {
     invocation.console().Say(absl::StrCat("this client is version " TRAINSHED_VERSION
@@ -62,7 +62,9 @@ absl::StatusOr<int> ServerStartCommand(Invocation& invocation) {
   }
   ASSIGN_OR_RETURN(const Endpoint endpoint, ChooseEndpoint(invocation.arguments().server));
   ASSIGN_OR_RETURN(const Path home, FindHome());
-  ASSIGN_OR_RETURN(const ServerStart start, StartServer(home, flags));
+  ASSIGN_OR_RETURN(
+      const ServerStart start,
+      StartServer(home, flags.empty() ? std::vector<std::string>{"--saved-settings"} : flags));
   if (!start.started && !flags.empty()) {
     return absl::FailedPreconditionError(
         "a server is already running, so these flags were not applied; run 'trainshed server "

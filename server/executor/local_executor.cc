@@ -1,5 +1,6 @@
 #include "server/executor/local_executor.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -10,6 +11,7 @@
 #include <thread>
 
 #include "absl/log/log.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/mutex.h"
 #include "base/digest.h"
@@ -250,6 +252,8 @@ class LocalExecutor final : public Executor {
     assignment.set_cgroup(CgroupOf(id).native());
     ASSIGN_OR_RETURN(const Accounts::Place place, options_.accounts->PlaceOf(attempt.owner));
     assignment.set_home(place.home.native());
+    ASSIGN_OR_RETURN(*assignment.mutable_shared_writes(),
+                     MakeSharedWrites(attempt.owner, place.account));
     if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
     RETURN_IF_ERROR(
         WriteFile(SpareSpool() / spool::kAssignmentFile, assignment.SerializeAsString()));
@@ -262,6 +266,19 @@ class LocalExecutor final : public Executor {
     const bool rush = now - std::exchange(last_start_, now) < kRush;
     spare_due_ = rush ? now : now + kSpareDelay;
     return absl::OkStatus();
+  }
+
+  absl::StatusOr<std::string> MakeSharedWrites(const std::string& owner,
+                                               const std::optional<Account>& account) const {
+    const Path folder = options_.layout.shared_writes();
+    const Path path = folder / absl::BytesToHexString(owner);
+    RETURN_IF_ERROR(MakeFolders(folder));
+    ASSIGN_OR_RETURN(const Fd file, OpenFile(path, O_WRONLY | O_CREAT));
+    if (account &&
+        (chmod(folder.c_str(), 0711) != 0 || fchown(file.get(), account->uid, account->gid) != 0)) {
+      return ErrnoError("hand over", path);
+    }
+    return path.native();
   }
 
   // No path leads the account to the spool, so only its worker can write there.

@@ -169,6 +169,7 @@ absl::StatusOr<v1::Job> Coordinator::View(JobId id) const {
 v1::Attempt Coordinator::Measured(JobId id, const LiveJob& job, v1::Attempt attempt) const {
   attempt.set_host_bytes(job.running.value().usage.host_bytes());
   attempt.set_peak_host_bytes(job.running.value().usage.peak_host_bytes());
+  *attempt.mutable_warnings() = job.running.value().usage.warnings();
   AddGpuUse(*scheduler_, id, attempt);
   return attempt;
 }
@@ -184,6 +185,7 @@ std::string Coordinator::WaitReason(JobId id, const LiveJob& job) const {
   if (job.running && MonotonicNow() - job.running->last_heard > 2 * kSilence) {
     return "waiting for its worker, which is alive but silent; a cancel would end it";
   }
+  if (job.running && !job.running->usage.activity().empty()) return job.running->usage.activity();
   return scheduler_->WaitReason(id);
 }
 
@@ -202,7 +204,10 @@ absl::Status Coordinator::MarkFetched(JobId id, std::string_view manifest, absl:
   const absl::MutexLock lock(mutex_);
   RETURN_IF_ERROR(CheckDeadline(deadline));
   const auto mark = [&](JobRecord& record) {
-    const bool same = record.job().has_results() && record.job().results().manifest() == manifest;
+    // A job whose worker was lost may have files to fetch, and no results on record.
+    const bool has_any =
+        record.job().has_results() || (HasEnded(record.job()) && !record.results_whole());
+    const bool same = has_any && record.job().results().manifest() == manifest;
     if (same) record.mutable_job()->mutable_results()->set_fetched(true);
     return same;
   };
@@ -231,6 +236,11 @@ absl::StatusOr<JobRecord> Coordinator::Remove(JobId id, bool force, absl::Time d
     return absl::FailedPreconditionError(absl::StrCat(
         "job ", job.id(), " has results that were never fetched; fetch them, or use --force"));
   }
+  if (const std::optional<JobId> heir = live_.HeirOf(id); heir && !force) {
+    return absl::FailedPreconditionError(absl::StrCat("job ", ToString(*heir),
+                                                      " starts with the files of job ", job.id(),
+                                                      "; wait for it to end, or use --force"));
+  }
   Store::Batch batch;
   batch.RemoveJob(record);
   RETURN_IF_ERROR(live_.CommitUrgently(batch));
@@ -246,6 +256,15 @@ void Coordinator::CountFollowers(JobId id, int change) {
   if (was_followed != (job->followers > 0) && job->record.job().spec().has_lease()) {
     Step({scheduler::FollowingChanged{id, !was_followed}});
   }
+}
+
+void Coordinator::NoteWaiting(JobId waiter, const std::string& owner) {
+  const absl::MutexLock lock(mutex_);
+  LiveJob* job = live_.Find(waiter);
+  if (job == nullptr || !job->running || job->record.job().owner() != owner) return;
+  // By the clock, so that two jobs which follow each other do not wake each other without end.
+  const int64_t second = absl::ToUnixSeconds(MonotonicNow());
+  if (std::exchange(job->running->waits, second) != second) hooks_.changed(waiter);
 }
 
 absl::StatusOr<int> Coordinator::Summon(AttemptId wanted) {

@@ -77,6 +77,8 @@ class Coordinator final : public Executor::Listener {
   // Removes the record, and returns it. The job's files are the caller's to remove.
   absl::StatusOr<JobRecord> Remove(JobId id, bool force, absl::Time deadline);
   void CountFollowers(JobId id, int change);
+  // A process of job `waiter` is waiting for another job. Does nothing unless `owner` has that job.
+  void NoteWaiting(JobId waiter, const std::string& owner);
   // For a client that wants to reach `wanted`, or any attempt if its number is 0. Returns the
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
   absl::StatusOr<int> Summon(AttemptId wanted);

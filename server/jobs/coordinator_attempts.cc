@@ -58,6 +58,7 @@ absl::StatusOr<v1::AttendResponse> Coordinator::Orders(AttemptId attempt) const 
   const absl::MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const LiveJob* job, FindAttempt(attempt));
   v1::AttendResponse orders = job->running.value().orders;
+  orders.set_waits(job->running.value().waits);
   AddProspects(job->running.value().prospects, orders);
   return orders;
 }
@@ -67,10 +68,12 @@ void Coordinator::ReportUsage(AttemptId attempt, const v1::AttendRequest& usage)
   const absl::StatusOr<LiveJob*> job = FindAttempt(attempt);
   if (!job.ok() || (*job)->record.live().has_result()) return;
   LiveJob::Running& running = (*job)->running.value();
-  const bool was_paused = IsPaused(std::exchange(running.usage, usage));
+  const v1::AttendRequest before = std::exchange(running.usage, usage);
   running.last_heard = MonotonicNow();
   Step({ToEvent(attempt, usage)});
-  if (was_paused != IsPaused(usage)) hooks_.changed(attempt.job);
+  if (IsPaused(before) != IsPaused(usage) || before.activity() != usage.activity()) {
+    hooks_.changed(attempt.job);
+  }
 }
 
 absl::Status Coordinator::ReportResult(AttemptId attempt, const v1::AttemptResult& result) {
@@ -84,6 +87,7 @@ absl::Status Coordinator::ReportResult(AttemptId attempt, const v1::AttemptResul
       running.usage.add_gpus()->set_peak_bytes(peak);
     }
     running.usage.clear_host_bytes();
+    running.usage.clear_activity();
     running.usage.clear_paused_at_budget_bytes();
     running.last_heard = running.should_end = MonotonicNow();
     Step({ToEvent(attempt, running.usage)});

@@ -6,6 +6,7 @@
 #include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/jobs/code_snapshot.h"
 #include "server/jobs/spec.h"
 
 namespace trainshed::server {
@@ -51,35 +52,57 @@ absl::StatusOr<v1::Job> Intake::Submit(Coordinator::Submission submission) const
   DropPlannedMemory(submission.spec);
   ASSIGN_OR_RETURN(submission.spec, NormalizeSpec(std::move(submission.spec)));
   std::shared_lock<std::shared_mutex> pin;
-  if (submission.spec.has_upload() || !submission.spec.inputs().empty()) pin = blobs_->Pin();
-  absl::Status status = executor_->Check(submission.owner, submission.spec);
+  if (submission.spec.folder_case() != v1::JobSpec::FOLDER_NOT_SET ||
+      !submission.spec.inputs().empty())
+    pin = parts_.blobs->Pin();
+  absl::Status status = parts_.executor->Check(submission.owner, submission.spec);
   if (status.ok()) status = CheckUploads(submission);
   if (status.ok() && submission.spec.built_in()) status = Plan(submission);
-  if (status.ok()) return coordinator_->Submit(submission);
+  if (status.ok()) status = KeepCode(submission);
+  if (status.ok()) return parts_.coordinator->Submit(submission);
   // A repeat gets its job, even if the job has since removed its own folder.
-  absl::StatusOr<v1::Job> repeat = coordinator_->FindRepeat(submission);
+  absl::StatusOr<v1::Job> repeat = parts_.coordinator->FindRepeat(submission);
   return repeat.ok() ? std::move(repeat) : status;
 }
 
 absl::Status Intake::Plan(Coordinator::Submission& submission) const {
   ASSIGN_OR_RETURN(const TrainerPlan plan,
-                   planner_->Plan(submission.owner, submission.spec, submission.deadline));
+                   parts_.planner->Plan(submission.owner, submission.spec, submission.deadline));
   ASSIGN_OR_RETURN(submission.spec, WithPlan(submission.spec, plan));
   return absl::OkStatus();
 }
 
-absl::Status Intake::CheckUploads(const Coordinator::Submission& submission) const {
-  const v1::JobSpec& spec = submission.spec;
+absl::Status Intake::KeepCode(Coordinator::Submission& submission) const {
+  v1::JobSpec& spec = submission.spec;
+  // Whoever works in a notebook's kernel means each edit to reach it.
+  if (parts_.accounts == nullptr || !spec.has_workdir() || spec.live_code() || spec.built_in() ||
+      spec.retry().on_demand() || !spec.code().empty()) {
+    return absl::OkStatus();
+  }
+  ASSIGN_OR_RETURN(const Accounts::Place place, parts_.accounts->PlaceOf(submission.owner));
+  const std::string code = [&] {
+    const AccountRights rights(place.account);
+    return SnapshotCode(spec, home_).SerializeAsString();
+  }();
+  RETURN_IF_ERROR(parts_.reserve->CheckRoom(std::ssize(code)));
+  ASSIGN_OR_RETURN(*spec.mutable_code(), parts_.blobs->Put(submission.owner, code));
+  return absl::OkStatus();
+}
+
+absl::Status Intake::CheckUploads(Coordinator::Submission& submission) const {
+  v1::JobSpec& spec = submission.spec;
   Bytes size = 0;
   if (spec.has_upload()) {
-    ASSIGN_OR_RETURN(const v1::Manifest folder,
-                     ReadSent(*blobs_, {submission.owner, spec.upload()}));
+    ASSIGN_OR_RETURN(v1::Manifest folder,
+                     ReadSent(*parts_.blobs, {submission.owner, spec.upload()}));
     RETURN_IF_ERROR(CheckRoomForMounts(folder, spec));
     size += TotalSize(folder);
+    for (v1::ManifestEntry& entry : *folder.mutable_entries()) entry.clear_modify_time_ns();
+    spec.set_code_fingerprint(Digest(folder.SerializeAsString()));
   }
   if (!spec.inputs().empty()) {
     ASSIGN_OR_RETURN(const v1::Manifest inputs,
-                     ReadSent(*blobs_, {submission.owner, spec.inputs()}));
+                     ReadSent(*parts_.blobs, {submission.owner, spec.inputs()}));
     size += TotalSize(inputs);
   }
   if (size <= max_upload_) return absl::OkStatus();

@@ -9,31 +9,35 @@
 
 namespace trainshed::server {
 
-// Checks a new job against everything outside the scheduler, and hands it to the coordinator. The
-// slow checks happen here, under no lock. Thread-safe.
+// Checks a new job against everything outside the scheduler, keeps its code, and hands it to the
+// coordinator. The slow work happens here, under no lock. Thread-safe.
 class Intake {
  public:
   // All must outlive this object.
-  Intake(Coordinator* coordinator, const Executor* executor, const BlobStore* blobs,
-         const Planner* planner, Bytes max_upload)
-      : coordinator_(coordinator),
-        executor_(executor),
-        blobs_(blobs),
-        planner_(planner),
-        max_upload_(max_upload) {}
+  struct Parts {
+    Coordinator* coordinator = nullptr;
+    const Executor* executor = nullptr;
+    const BlobStore* blobs = nullptr;
+    const Planner* planner = nullptr;
+    DiskReserve* reserve = nullptr;
+    // Null where jobs do not run on this host.
+    const Accounts* accounts = nullptr;
+  };
 
-  // The spec need not be normalized.
+  Intake(Parts parts, Path home, Bytes max_upload)
+      : parts_(parts), home_(std::move(home)), max_upload_(max_upload) {}
+
+  // The spec need not be normalized. It keeps any `code` that it has.
   absl::StatusOr<v1::Job> Submit(Coordinator::Submission submission) const;
 
  private:
-  absl::Status CheckUploads(const Coordinator::Submission& submission) const;
+  absl::Status CheckUploads(Coordinator::Submission& submission) const;
   absl::Status Plan(Coordinator::Submission& submission) const;
+  absl::Status KeepCode(Coordinator::Submission& submission) const;
 
-  Coordinator* coordinator_;
-  const Executor* executor_;
-  const BlobStore* blobs_;
-  const Planner* planner_;
-  Bytes max_upload_;
+  const Parts parts_;
+  const Path home_;
+  const Bytes max_upload_;
 };
 
 }  // namespace trainshed::server

@@ -1,9 +1,13 @@
 #include "server/jobs/janitor.h"
 
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/job_folders.h"
 #include "base/process.h"
@@ -43,8 +47,13 @@ absl::Status CollectBlobs(const BlobStore& blobs, const std::string& owner,
 
 }  // namespace
 
-Janitor::Janitor(Layout layout, Store* store, const BlobStore* blobs, absl::Duration retention)
-    : layout_(std::move(layout)), store_(store), blobs_(blobs), retention_(retention) {}
+Janitor::Janitor(Layout layout, Store* store, const BlobStore* blobs, const JobFiles* files,
+                 absl::Duration retention)
+    : layout_(std::move(layout)),
+      store_(store),
+      blobs_(blobs),
+      files_(files),
+      retention_(retention) {}
 
 void Janitor::Open(Coordinator* coordinator) {
   coordinator_ = coordinator;
@@ -61,6 +70,13 @@ void Janitor::Close() {
 }
 
 absl::Status Janitor::Remove(JobId id, bool force, absl::Time deadline) {
+  ASSIGN_OR_RETURN(const JobRecord found, store_->GetJob(id));
+  if (!force && HasEnded(found.job()) && !HasUnfetchedResults(found.job())) {
+    if (const std::string work = files_->WorkAtStake(found); !work.empty()) {
+      return absl::FailedPreconditionError(
+          absl::StrCat("job ", ToString(id), " ", work, ", and --force removes it all the same"));
+    }
+  }
   ASSIGN_OR_RETURN(const JobRecord record, coordinator_->Remove(id, force, deadline));
   // The job is gone whatever happens now, and a later sweep tries again.
   LogIfError(RemoveFiles(record));
@@ -85,6 +101,7 @@ void Janitor::Run() {
     if (sweep) {
       LogIfError(RemoveExpiredJobs());
       LogIfError(RemoveStrayFolders());
+      LogIfError(RemoveSharedWrites());
       next_sweep = MonotonicNow() + period;
     }
     std::vector<JobId> untidy;
@@ -113,6 +130,10 @@ absl::Status Janitor::RemoveFiles(const JobRecord& record) {
   status.Update(Release(job.owner(), {job.spec().upload(), job.spec().inputs()},
                         FromProto(job.submit_time())));
   status.Update(Release(job.owner(), {job.results().manifest()}, FromProto(job.end_time())));
+  if (const BlobId code{job.owner(), job.spec().code()}; !code.digest.empty()) {
+    const absl::MutexLock lock(mutex_);
+    released_[code] = std::max(released_[code], FromProto(job.submit_time()));
+  }
   doorbell_.Ring();
   return status;
 }
@@ -130,7 +151,8 @@ absl::Status Janitor::Release(const std::string& owner, std::initializer_list<st
 absl::Status Janitor::RemoveStoredFolders(JobId id) const {
   const JobFolders folders{layout_.job(id)};
   for (const Path& path :
-       {folders.work(), folders.output(), folders.unpacked(), folders.input(),
+       {folders.work(), folders.output(), folders.unpacked(), folders.unpacked_inodes(),
+        folders.trace(), folders.started(), folders.inherited_history(), folders.input(),
         folders.input_unpacked(), folders.channel(), folders.metrics(), folders.lock()}) {
     RETURN_IF_ERROR(RemoveTree(path));
   }
@@ -146,7 +168,8 @@ absl::Status Janitor::RemoveExpiredJobs() {
   const absl::Time cutoff = absl::Now() - retention_;
   RETURN_IF_ERROR(store_->VisitJobs(std::nullopt, [&](const JobRecord& record) {
     const v1::Job& job = record.job();
-    if (HasEnded(job) && FromProto(job.end_time()) < cutoff && !HasUnfetchedResults(job)) {
+    if (HasEnded(job) && FromProto(job.end_time()) < cutoff && !HasUnfetchedResults(job) &&
+        files_->WorkAtStake(record).empty()) {
       expired.push_back(JobId{record.id()});
     }
     return true;
@@ -154,7 +177,8 @@ absl::Status Janitor::RemoveExpiredJobs() {
   if (expired.empty()) return absl::OkStatus();
   for (const JobId id : expired) {
     const auto record = coordinator_->Remove(id, /*force=*/false, absl::InfiniteFuture());
-    if (!absl::IsNotFound(record.status()))
+    // It may have been removed meanwhile, or a live job may start with its files.
+    if (!absl::IsNotFound(record.status()) && !absl::IsFailedPrecondition(record.status()))
       LogIfError(record.ok() ? RemoveFiles(*record) : record.status());
   }
   return store_->EraseSpecs(expired.back(), expired.front());
@@ -179,6 +203,23 @@ absl::Status Janitor::RemoveStrayFolders() const {
   return status;
 }
 
+// Only a job that was submitted before a write needs to know of it.
+absl::Status Janitor::RemoveSharedWrites() const {
+  if (!Exists(layout_.shared_writes())) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const std::vector<JobRecord> live, store_->LiveJobs());
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(layout_.shared_writes()));
+  for (const std::string& name : names) {
+    const Path file = layout_.shared_writes() / name;
+    struct stat info{};
+    if (live.empty() && stat(file.c_str(), &info) == 0 &&
+        absl::TimeFromTimespec(info.st_mtim) < absl::Now() - absl::Hours(1) &&
+        truncate(file.c_str(), 0) != 0) {
+      return ErrnoError("empty", file);
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::Status Janitor::SweepBlobs(BlobStore::Releases& released) const {
   const auto find_in_use = [this]() -> absl::StatusOr<BlobStore::BlobSet> {
     BlobStore::BlobSet manifests;
@@ -186,6 +227,7 @@ absl::Status Janitor::SweepBlobs(BlobStore::Releases& released) const {
     absl::Status collecting;
     RETURN_IF_ERROR(store_->VisitJobs(std::nullopt, [&](const JobRecord& record) {
       const v1::Job& job = record.job();
+      in_use.insert({job.owner(), job.spec().code()});
       collecting.Update(
           CollectBlobs(*blobs_, job.owner(),
                        {job.spec().upload(), job.spec().inputs(), job.results().manifest(),

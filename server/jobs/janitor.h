@@ -9,6 +9,7 @@
 #include "absl/synchronization/mutex.h"
 #include "base/doorbell.h"
 #include "server/jobs/coordinator.h"
+#include "server/jobs/job_files.h"
 #include "server/layout.h"
 #include "server/store/blob_store.h"
 
@@ -19,7 +20,8 @@ namespace trainshed::server {
 class Janitor {
  public:
   // The pointers must outlive this object.
-  Janitor(Layout layout, Store* store, const BlobStore* blobs, absl::Duration retention);
+  Janitor(Layout layout, Store* store, const BlobStore* blobs, const JobFiles* files,
+          absl::Duration retention);
 
   // Starts sweeping, now and then. `coordinator` must live until Close returns.
   void Open(Coordinator* coordinator);
@@ -39,11 +41,13 @@ class Janitor {
   absl::Status RemoveStoredFolders(JobId id) const;
   absl::Status RemoveExpiredJobs();
   absl::Status RemoveStrayFolders() const;
+  absl::Status RemoveSharedWrites() const;
   absl::Status SweepBlobs(BlobStore::Releases& released) const;
 
   const Layout layout_;
   Store* const store_;
   const BlobStore* const blobs_;
+  const JobFiles* const files_;
   const absl::Duration retention_;
   Coordinator* coordinator_ = nullptr;
 

@@ -11,7 +11,20 @@ namespace trainshed::server {
 LiveJob& LiveJobs::Add(JobRecord record) {
   LiveJob& job = jobs_[JobId{record.id()}];
   job.record = std::move(record);
+  for (const JobId source : DirectSources(job.record.job().spec()))
+    heirs_.emplace(source, JobId{job.record.id()});
   return job;
+}
+
+void LiveJobs::Drop(JobId id) {
+  for (const JobId source : DirectSources(jobs_.at(id).record.job().spec()))
+    heirs_.erase({source, id});
+  jobs_.erase(id);
+}
+
+std::optional<JobId> LiveJobs::HeirOf(JobId id) const {
+  const auto found = heirs_.lower_bound({id, JobId{}});
+  return found != heirs_.end() && found->first == id ? std::optional(found->second) : std::nullopt;
 }
 
 LiveJob* LiveJobs::Find(JobId id) {

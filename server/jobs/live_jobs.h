@@ -27,6 +27,8 @@ struct LiveJob {
     // As its worker was last woken for.
     std::vector<scheduler::GpuProspects> prospects;
     v1::AttendRequest usage;
+    // See AttendResponse.waits.
+    int64_t waits = 0;
     absl::Time last_heard;
     // From this time on the worker should have ended, so its silence gets it killed.
     absl::Time should_end = absl::InfiniteFuture();
@@ -44,9 +46,11 @@ class LiveJobs {
 
   // The record must be in the store.
   LiveJob& Add(JobRecord record);
-  void Drop(JobId id) { jobs_.erase(id); }
+  void Drop(JobId id);
   LiveJob* Find(JobId id);
   const LiveJob* Find(JobId id) const;
+  // A live job that starts with the files of job `id`, if there is one.
+  std::optional<JobId> HeirOf(JobId id) const;
 
   // The job's record, to be committed by the next Commit.
   JobRecord& Change(JobId id);
@@ -65,6 +69,8 @@ class LiveJobs {
   Store* store_;
   DiskReserve* reserve_;
   std::map<JobId, LiveJob> jobs_;
+  // Each is a job, and a live one that starts with its files.
+  std::set<std::pair<JobId, JobId>> heirs_;
   std::set<JobId> changed_;
   Store::Batch profile_changes_;
   absl::Status error_;

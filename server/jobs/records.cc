@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/rpc/time.h"
 #include "server/jobs/likeness.h"
 #include "server/jobs/spec.h"
@@ -14,7 +15,7 @@ namespace {
 
 using scheduler::StopKind;
 
-static_assert(static_cast<int>(Cause::kCancelled) == v1::CAUSE_CANCELLED);
+static_assert(static_cast<int>(Cause::kTransientIo) == v1::CAUSE_TRANSIENT_IO);
 static_assert(static_cast<int>(scheduler::BudgetSource::kFirstRun) == v1::BUDGET_SOURCE_FIRST_RUN);
 static_assert(static_cast<int>(scheduler::DeviceKind::kHip) == v1::DEVICE_KIND_HIP);
 static_assert(static_cast<int>(StopKind::kPressure) == store::v1::STOP_KIND_PRESSURE);
@@ -62,6 +63,22 @@ void CopyResult(const v1::AttemptResult& result, v1::Attempt& attempt) {
   if (result.has_exit_code()) attempt.set_exit_code(result.exit_code());
   if (result.has_signal()) attempt.set_signal(result.signal());
   attempt.set_made_progress(result.made_progress());
+  attempt.set_resumed(result.resumed());
+  *attempt.mutable_warnings() = result.warnings();
+  attempt.set_kept_file_count(result.kept_file_count());
+  attempt.set_kept_bytes(result.kept_bytes());
+}
+
+// "The job succeeded on attempt 3, after killed and native_crash."
+std::string DescribeLateSuccess(const v1::Job& job) {
+  std::vector<std::string_view> causes;
+  for (const v1::Attempt& attempt : job.attempts()) {
+    const std::string_view name = CauseName(static_cast<Cause>(attempt.cause()));
+    if (attempt.cause() != v1::CAUSE_NONE && std::ranges::count(causes, name) == 0)
+      causes.push_back(name);
+  }
+  return absl::StrCat("The job succeeded on attempt ", job.attempts_size(), ", after ",
+                      absl::StrJoin(causes, " and "), ".");
 }
 
 void CopyHistory(const scheduler::History& history, store::v1::History& stored) {
@@ -80,12 +97,15 @@ void CopyHistory(const scheduler::History& history, store::v1::History& stored) 
 
 void KeepResults(const v1::AttemptResult& result, JobRecord& record) {
   // A worker always sets `results`, if only to say that there are none.
-  record.set_results_whole(result.has_results() && result.results().left_behind().empty());
+  const bool all_stored =
+      result.results().left_behind().empty() && result.results().unstored_count() == 0;
+  record.set_results_whole(result.has_results() && all_stored);
   if (!result.has_results()) return;
   v1::Job& job = *record.mutable_job();
   v1::Results results = result.results();
-  if (results.manifest().empty() && results.left_behind().empty()) return job.clear_results();
-  results.set_fetched(job.results().fetched() && job.results().manifest() == results.manifest());
+  if (results.manifest().empty() && all_stored) return job.clear_results();
+  results.set_fetched(all_stored && job.results().fetched() &&
+                      job.results().manifest() == results.manifest());
   *job.mutable_results() = std::move(results);
 }
 
@@ -212,12 +232,24 @@ void Record(const scheduler::EndJob& action, absl::Time now, JobRecord& record) 
   job.set_state(action.ending == scheduler::Ending::kSucceeded ? v1::JOB_STATE_SUCCEEDED
                 : action.ending == scheduler::Ending::kFailed  ? v1::JOB_STATE_FAILED
                                                                : v1::JOB_STATE_CANCELLED);
-  job.set_summary(action.summary);
+  const bool took_retries = job.state() == v1::JOB_STATE_SUCCEEDED && job.attempts_size() > 1;
+  job.set_summary(took_retries ? DescribeLateSuccess(job) : action.summary);
   *job.mutable_end_time() = ToProto(now);
 }
 
 bool HasUnfetchedResults(const v1::Job& job) {
-  return job.has_results() && (!job.results().fetched() || !job.results().left_behind().empty());
+  return job.has_results() && !job.results().fetched();
+}
+
+std::vector<JobId> DirectSources(const v1::JobSpec& spec) {
+  std::vector<JobId> sources;
+  const auto add = [&](const std::string& text) {
+    if (const absl::StatusOr<JobId> id = ParseJobId(text); id.ok()) sources.push_back(*id);
+  };
+  // In place, what they wrote is there already.
+  if (!spec.has_workdir()) std::ranges::for_each(spec.after(), add);
+  add(spec.resume_from());
+  return sources;
 }
 
 AttemptId LiveAttemptOf(const JobRecord& record) {
@@ -230,8 +262,11 @@ v1::AttendResponse OrdersOf(const JobRecord& record) {
   for (const v1::DeviceUse& gpu : LastAttempt(record).devices()) {
     orders.add_gpus()->set_budget_bytes(gpu.budget_bytes());
   }
-  if (record.live().has_stop())
+  if (record.live().has_stop()) {
     orders.mutable_stop()->set_graceful(record.live().stop().graceful());
+    orders.mutable_stop()->set_cancelled(record.live().stop().kind() ==
+                                         store::v1::STOP_KIND_CANCEL);
+  }
   return orders;
 }
 
@@ -248,6 +283,8 @@ v1::ClaimAttemptResponse BriefingOf(const JobRecord& record, v1::JobSpec spec) {
     grant.set_hard_cap(!scheduler::MayGrow(SourceOf(gpu.budget_source())));
     grant.set_learned(gpu.budget_source() == v1::BUDGET_SOURCE_LEARNED);
   }
+  if (attempt.number() > 1)
+    *briefing.mutable_previous() = record.job().attempts(attempt.number() - 2);
   briefing.set_notice(attempt.placement());
   briefing.set_threads(spec.cpus());
   briefing.set_microbatch(attempt.microbatch());
@@ -319,6 +356,8 @@ scheduler::Outcome ToOutcome(const v1::AttemptResult& result) {
       .machine_ran_out = was_killed && !result.hit_budget(),
       .obeyed_stop = result.obeyed_stop(),
       .made_progress = result.made_progress(),
+      .no_retry = result.no_retry(),
+      .set_aside = result.set_aside(),
       .gpu_peak = result.peak_gpu_bytes().empty() ? 0 : std::ranges::max(result.peak_gpu_bytes()),
       .gpu_needed = Plausible(result.needed_gpu_bytes())};
 }

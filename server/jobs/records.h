@@ -3,6 +3,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/time/time.h"
 #include "scheduler/events.h"
@@ -27,6 +28,9 @@ void Record(const scheduler::EndJob& action, absl::Time now, JobRecord& record);
 
 // Whether removing the job would lose something that its owner has no copy of.
 bool HasUnfetchedResults(const v1::Job& job);
+
+// The jobs whose files one with this spec starts with.
+std::vector<JobId> DirectSources(const v1::JobSpec& spec);
 
 // These three need a record with a live attempt.
 AttemptId LiveAttemptOf(const JobRecord& record);

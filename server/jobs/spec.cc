@@ -1,6 +1,7 @@
 #include "server/jobs/spec.h"
 
 #include <algorithm>
+#include <map>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -99,6 +100,8 @@ absl::Status CheckFolders(const v1::JobSpec& spec) {
   if (spec.has_upload() && !IsDigest(spec.upload())) return Invalid("the upload is not a digest");
   if (!spec.inputs().empty() && !IsDigest(spec.inputs()))
     return Invalid("the inputs are not a digest");
+  RETURN_IF_ERROR(CheckText("the uploaded folder's path", spec.origin(), kMaxPathSize));
+  RETURN_IF_ERROR(CheckText("the checkpoint key", spec.checkpoint_key(), kMaxNameSize));
   RETURN_IF_ERROR(CheckText("the checkpoint folder", spec.checkpoint_dir(), kMaxPathSize));
   const Path checkpoints = Path(spec.checkpoint_dir()).lexically_normal();
   if (!spec.has_workdir() && !checkpoints.empty() && *checkpoints.begin() == "..") {
@@ -248,6 +251,7 @@ void DropPlannedMemory(v1::JobSpec& spec) {
 
 v1::JobSpec Redact(v1::JobSpec spec) {
   DropInherited(spec);
+  spec.clear_process();
   for (v1::EnvironmentVariable& variable : *spec.mutable_environment()) variable.clear_value();
   // A fresh copy, since cleared fields keep their memory.
   return {spec};
@@ -256,11 +260,34 @@ v1::JobSpec Redact(v1::JobSpec spec) {
 bool IsSameRequest(v1::JobSpec a, v1::JobSpec b) {
   for (v1::JobSpec* spec : {&a, &b}) {
     DropInherited(*spec);
+    // An upload's fingerprint is its digest without the files' times.
+    if (spec->has_upload() && !spec->code_fingerprint().empty())
+      spec->set_upload(spec->code_fingerprint());
     spec->clear_code_fingerprint();
+    spec->clear_code();
+    spec->clear_origin();
+    spec->clear_checkpoint_key();
+    spec->clear_process();
     spec->clear_umask();
     DropPlannedMemory(*spec);
   }
   return a.SerializeAsString() == b.SerializeAsString();
+}
+
+std::string CheckpointKeyOf(const v1::JobSpec& spec) {
+  Hasher hasher;
+  hasher.AddField(spec.checkpoint_key());
+  for (const std::string& word : spec.command()) hasher.AddField(word);
+  std::map<std::string_view, std::string_view> named;
+  for (const v1::EnvironmentVariable& variable : spec.environment()) {
+    const std::string& name = variable.name();
+    // Neither a new token nor another terminal makes it another training run.
+    const bool is_setting =
+        !LooksSecret(name) && name != "COLUMNS" && name != "LINES" && !name.starts_with("TQDM_");
+    if (!variable.inherited() && is_setting) named[name] = variable.value();
+  }
+  for (const auto& [name, value] : named) hasher.AddField(absl::StrCat(name, "=", value));
+  return std::move(hasher).Finish().substr(0, 16);
 }
 
 scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::string profile_key) {

@@ -23,6 +23,9 @@ v1::JobSpec Redact(v1::JobSpec spec);
 // Whether both ask for the same job. What a client gathers unasked may differ between two tries.
 bool IsSameRequest(v1::JobSpec a, v1::JobSpec b);
 
+// What JobSpec.checkpoint_key becomes, from what a client has submitted.
+std::string CheckpointKeyOf(const v1::JobSpec& spec);
+
 scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::string profile_key);
 
 }  // namespace trainshed::server

@@ -29,6 +29,7 @@ struct Backend {
   GpuPool* gpus = nullptr;
   Coordinator* coordinator = nullptr;
   const Intake* intake = nullptr;
+  const JobFiles* files = nullptr;
   Janitor* janitor = nullptr;
   // Apart, so that bulk output never delays a worker's orders.
   StreamHub* followers = nullptr;
@@ -43,6 +44,7 @@ struct Backend {
   // Calls come through the socket that only the server's own user can open.
   bool on_own_socket = false;
   absl::Duration pause_limit;
+  Bytes max_kept = 0;
   // The parts that never change.
   v1::ServerInfo info;
   std::function<void()> stop;

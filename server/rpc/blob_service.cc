@@ -5,6 +5,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/rpc/caller.h"
+#include "server/rpc/manifest_index.h"
 #include "server/rpc/services.h"
 #include "trainshed/v1/blob_service.grpc.pb.h"
 
@@ -18,33 +19,6 @@ absl::StatusOr<BlobId> NameBlob(const Caller& caller, const std::string& digest)
   if (IsDigest(digest)) return BlobId{caller.name, digest};
   return absl::InvalidArgumentError(absl::StrCat("'", Printable(digest, 100), "' is not a digest"));
 }
-
-// The blobs of the uploads that workers last asked about. A worker reads them one call at a time,
-// and a large manifest must not be parsed for each.
-class UploadIndex {
- public:
-  absl::StatusOr<bool> Holds(const BlobStore& blobs, const BlobId& upload,
-                             const std::string& digest) {
-    const absl::MutexLock lock(mutex_);
-    auto found = std::ranges::find(recent_, upload, &Entry::first);
-    if (found == recent_.end()) {
-      ASSIGN_OR_RETURN(const v1::Manifest manifest, blobs.ReadManifest(upload));
-      if (recent_.size() == kSize) recent_.pop_back();
-      found = recent_.emplace(recent_.begin(), upload, Digests{upload.digest});
-      for (const v1::ManifestEntry& entry : manifest.entries())
-        found->second.insert(entry.digest());
-    }
-    return found->second.contains(digest);
-  }
-
- private:
-  static constexpr size_t kSize = 4;
-  using Digests = absl::flat_hash_set<std::string>;
-  using Entry = std::pair<BlobId, Digests>;
-
-  absl::Mutex mutex_;
-  std::vector<Entry> recent_ ABSL_GUARDED_BY(mutex_);
-};
 
 class BlobService final : public v1::BlobService::Service {
  public:
@@ -145,8 +119,8 @@ class BlobService final : public v1::BlobService::Service {
 
   absl::Status CheckInUpload(JobId job_id, const BlobId& blob) {
     ASSIGN_OR_RETURN(const v1::Job job, backend_.coordinator->Get(job_id));
+    if (blob.digest == job.spec().code()) return absl::OkStatus();
     for (const std::string& manifest : {job.spec().upload(), job.spec().inputs()}) {
-      if (manifest.empty()) continue;
       ASSIGN_OR_RETURN(const bool held,
                        uploads_.Holds(*backend_.blobs, {blob.owner, manifest}, blob.digest));
       if (held) return absl::OkStatus();
@@ -155,7 +129,7 @@ class BlobService final : public v1::BlobService::Service {
   }
 
   const Backend& backend_;
-  UploadIndex uploads_;
+  ManifestIndex uploads_;
 };
 
 }  // namespace

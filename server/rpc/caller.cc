@@ -1,6 +1,7 @@
 #include "server/rpc/caller.h"
 
 #include "absl/strings/strip.h"
+#include "base/rpc/channel.h"
 #include "base/status_macros.h"
 #include "grpcpp/server_context.h"
 #include "server/credentials.h"
@@ -33,6 +34,11 @@ absl::StatusOr<Caller> Identify(const Backend& backend, const grpc::ServerContex
 absl::StatusOr<Caller> IdentifyUser(const Backend& backend,
                                     const grpc::ServerContextBase& context) {
   ASSIGN_OR_RETURN(Caller caller, Identify(backend, context));
+  if (const auto header = context.client_metadata().find(kJobHeader);
+      header != context.client_metadata().end()) {
+    const absl::StatusOr<JobId> id = ParseJobId({header->second.data(), header->second.size()});
+    if (id.ok()) caller.inside = *id;
+  }
   if (!caller.attempt) return caller;
   return absl::PermissionDeniedError("a worker's credential is good for its own attempt alone");
 }

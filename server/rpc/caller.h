@@ -18,6 +18,8 @@ struct Caller : Principal {
   // Set for a worker, which has the name of its job's owner.
   std::optional<AttemptId> attempt;
   absl::Time deadline;
+  // The job that a user's call says it comes from.
+  std::optional<JobId> inside;
 };
 
 // A worker must be that of a live attempt, and a user must have a token. Only on the server's own

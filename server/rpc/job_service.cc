@@ -3,6 +3,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/jobs/log_cursor.h"
+#include "server/jobs/resume.h"
+#include "server/jobs/spec.h"
+#include "server/login_session.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/hub_reactor.h"
 #include "server/rpc/services.h"
@@ -15,20 +18,27 @@ namespace {
 
 using FollowReactor = grpc::ServerWriteReactor<v1::FollowJobResponse>;
 
+// A job that waits for another is not hung.
+void NoteIfWaiting(const Backend& backend, const Caller& caller, const v1::Job& job) {
+  if (caller.inside && ToString(*caller.inside) != job.id() && !HasEnded(job)) {
+    backend.coordinator->NoteWaiting(*caller.inside, caller.name);
+  }
+}
+
 class Follower final : public HubReactor<FollowReactor, v1::FollowJobResponse> {
  public:
-  Follower(const Backend& backend, Principal principal, JobId id,
-           const v1::FollowJobRequest& request)
+  Follower(const Backend& backend, Caller caller, JobId id, const v1::FollowJobRequest& request)
       : HubReactor(backend.followers, id),
         backend_(backend),
-        principal_(std::move(principal)),
+        caller_(std::move(caller)),
         cursor_(backend.logs, id, request) {}
 
  private:
   absl::StatusOr<std::optional<v1::FollowJobResponse>> Produce() override {
-    ASSIGN_OR_RETURN(const Principal principal, backend_.users->Renew(principal_));
+    ASSIGN_OR_RETURN(const Principal principal, backend_.users->Renew(caller_));
     ASSIGN_OR_RETURN(v1::Job view, ViewJob(backend_, principal, job()));
     if (!std::exchange(counted_, true)) backend_.coordinator->CountFollowers(job(), +1);
+    NoteIfWaiting(backend_, caller_, view);
     return cursor_.Next(std::move(view));
   }
 
@@ -39,7 +49,7 @@ class Follower final : public HubReactor<FollowReactor, v1::FollowJobResponse> {
   }
 
   const Backend& backend_;
-  const Principal principal_;
+  const Caller caller_;
   LogCursor cursor_;
   bool counted_ = false;
 };
@@ -64,6 +74,9 @@ class JobService final
     return Serve(context, [&](const Caller& caller) -> absl::Status {
       RETURN_IF_ERROR(CheckAfter(backend_, caller, request->spec()));
       ASSIGN_OR_RETURN(v1::JobSpec spec, ApplyCatalog(*backend_.catalog, caller, request->spec()));
+      spec.clear_code();
+      spec.clear_resume_from();
+      spec.set_checkpoint_key(CheckpointKeyOf(spec));
       ASSIGN_OR_RETURN(*response->mutable_job(),
                        backend_.intake->Submit({caller.name, std::move(spec),
                                                 request->idempotency_key(), caller.deadline}));
@@ -80,9 +93,34 @@ class JobService final
       }
       ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
       spec.clear_after();
+      spec.clear_code();
       RETURN_IF_ERROR(ApplyCatalog(*backend_.catalog, caller, spec).status());
       ASSIGN_OR_RETURN(*response->mutable_job(),
                        backend_.intake->Submit({job.owner(), std::move(spec),
+                                                request->idempotency_key(), caller.deadline}));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status ResumeJob(grpc::ServerContext* context, const v1::ResumeJobRequest* request,
+                         v1::ResumeJobResponse* response) override {
+    return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) -> absl::Status {
+      ASSIGN_OR_RETURN(const JobRecord record, backend_.store->GetJob(id));
+      const v1::Job& job = record.job();
+      if (!HasEnded(job)) {
+        return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " has not ended"));
+      }
+      if (job.owner() != caller.name) {
+        return absl::PermissionDeniedError(
+            absl::StrCat("only its owner may resume job ", job.id()));
+      }
+      ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
+      ASSIGN_OR_RETURN(spec, SpecToResume(std::move(spec), *request));
+      spec.set_resume_from(backend_.files->ResumePoint(record));
+      RETURN_IF_ERROR(CheckAfter(backend_, caller, spec));
+      ASSIGN_OR_RETURN(spec, ApplyCatalog(*backend_.catalog, caller, std::move(spec)));
+      ASSIGN_OR_RETURN(*response->mutable_job(),
+                       backend_.intake->Submit({caller.name, std::move(spec),
                                                 request->idempotency_key(), caller.deadline}));
       return absl::OkStatus();
     });
@@ -92,6 +130,7 @@ class JobService final
                       v1::GetJobResponse* response) override {
     return Serve(context, [&](const Caller& caller) -> absl::Status {
       ASSIGN_OR_RETURN(*response->mutable_job(), ViewJob(backend_, caller, request->id()));
+      NoteIfWaiting(backend_, caller, response->job());
       return absl::OkStatus();
     });
   }
@@ -147,10 +186,15 @@ class JobService final
     });
   }
 
-  grpc::Status GetServer(grpc::ServerContext* context, const v1::GetServerRequest* /*request*/,
+  grpc::Status GetServer(grpc::ServerContext* context, const v1::GetServerRequest* request,
                          v1::GetServerResponse* response) override {
     return Serve(context, [&](const Caller& caller) {
       *response->mutable_server() = ViewServer(backend_, caller);
+      if (request->check_logout() && backend_.accounts != nullptr) {
+        for (v1::Protection& protection : LogoutProtections()) {
+          *response->mutable_server()->add_protections() = std::move(protection);
+        }
+      }
       return absl::OkStatus();
     });
   }

@@ -66,8 +66,8 @@ class Listener::Entrance {
       : backend_(std::move(backend)) {
     backend_.on_own_socket = is_own;
     services_.push_back(MakeChannelService(&backend_, std::move(exchange)));
-    for (const auto make : {MakeJobService, MakeBlobService, MakeDashboardService, MakeUserService,
-                            MakeWorkerService}) {
+    for (const auto make : {MakeJobService, MakeBlobService, MakeDashboardService, MakeFileService,
+                            MakeUserService, MakeWorkerService}) {
       services_.push_back(make(&backend_));
     }
   }

@@ -21,6 +21,7 @@ std::unique_ptr<grpc::Service> MakeBlobService(const Backend* backend);
 std::unique_ptr<grpc::Service> MakeChannelService(const Backend* backend,
                                                   std::shared_ptr<ChannelExchange> exchange);
 std::unique_ptr<grpc::Service> MakeDashboardService(const Backend* backend);
+std::unique_ptr<grpc::Service> MakeFileService(const Backend* backend);
 std::unique_ptr<grpc::Service> MakeUserService(const Backend* backend);
 std::unique_ptr<grpc::Service> MakeWorkerService(const Backend* backend);
 

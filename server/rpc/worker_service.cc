@@ -64,6 +64,7 @@ class WorkerService final
       if (request->claimant().empty()) return absl::InvalidArgumentError("the claimant is empty");
       ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(attempt, request->claimant()));
       response->set_max_log_bytes(backend_.info.limits().max_log_bytes());
+      response->set_max_kept_bytes(backend_.max_kept);
       const absl::Duration wait = scheduler::GpuWaitLimit(
           backend_.pause_limit, response->spec().retry().on_demand(), response->gpus_size());
       if (wait != absl::InfiniteDuration()) *response->mutable_gpu_wait_limit() = ToProto(wait);

@@ -80,6 +80,22 @@ absl::StatusOr<BlobStore::Writer> BlobStore::StartWriting(const BlobId& id, Byte
   return writer;
 }
 
+absl::StatusOr<std::string> BlobStore::Put(const std::string& owner,
+                                           std::string_view content) const {
+  const BlobId id{owner, Digest(content)};
+  while (FindMissing(id)) {
+    absl::StatusOr<Writer> writer = StartWriting(id, 0);
+    if (absl::IsAborted(writer.status())) {
+      absl::SleepFor(absl::Milliseconds(1));  // Another submit brings the same content.
+      continue;
+    }
+    RETURN_IF_ERROR(writer.status());
+    RETURN_IF_ERROR(writer->Write(content));
+    RETURN_IF_ERROR(std::move(*writer).Finish());
+  }
+  return id.digest;
+}
+
 absl::StatusOr<Fd> BlobStore::Open(const BlobId& id) const {
   absl::StatusOr<Fd> file = OpenFile(FileOf(id), O_RDONLY);
   if (absl::IsNotFound(file.status())) return absl::NotFoundError("there is no blob " + id.digest);

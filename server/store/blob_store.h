@@ -61,6 +61,8 @@ class BlobStore {
   std::optional<Bytes> FindMissing(const BlobId& id) const;
   // ABORTED if another writer has the blob, or `offset` is neither 0 nor what has arrived.
   absl::StatusOr<Writer> StartWriting(const BlobId& id, Bytes offset) const;
+  // Stores content that the server has made itself, and returns its digest.
+  absl::StatusOr<std::string> Put(const std::string& owner, std::string_view content) const;
   absl::StatusOr<Fd> Open(const BlobId& id) const;
   // Where a whole blob lies, for another process to read.
   Path FileOf(const BlobId& id) const;

@@ -4,6 +4,7 @@
 #include "gmock/gmock.h"
 #include "tests/base/scratch_folder.h"
 #include "worker/output/log_spool.h"
+#include "worker/output/loss_watch.h"
 #include "worker/output/metrics_file.h"
 
 namespace trainshed::worker {
@@ -59,6 +60,29 @@ TEST_F(OutputTest, WhatTheDiskRefusesIsHeldUntilTheServerHasIt) {
   }
   EXPECT_EQ(payload, MiB(17));
   EXPECT_FALSE(spool->IsBackedUp());
+}
+
+TEST(LossWatchTest, WarnsOfALossThatStaysNaN) {
+  for (const char* report : {"step 9 loss nan\n", "{\"step\": 9, \"train_loss\": \"NaN\"}\n",
+                             "{'loss': nan, 'epoch': 1}\n", "\r 9/10 - loss: nan - val_loss: 0.3",
+                             "Loss = tensor(nan)\n"}) {
+    LossWatch watch;
+    watch.Feed(report);
+    EXPECT_EQ(watch.Warning(), "") << report;
+    watch.Feed(report);
+    watch.Feed(report);
+    EXPECT_NE(watch.Warning(), "") << report;
+    watch.Feed("step 12 loss 0.25\n");
+    watch.Finish();
+    EXPECT_EQ(watch.Warning(), "") << report;
+  }
+}
+
+TEST(LossWatchTest, OtherNaNsAreNoLoss) {
+  LossWatch watch;
+  watch.Feed("loss: 0.5 grad_norm: nan\nloss nanoGPT\nskipping NaN loss\n");
+  watch.Finish();
+  EXPECT_EQ(watch.Warning(), "");
 }
 
 }  // namespace

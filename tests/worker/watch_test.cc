@@ -13,6 +13,7 @@
 #include "worker/hang_detector.h"
 #include "worker/memory/meter.h"
 #include "worker/memory/survey.h"
+#include "worker/process/leftovers.h"
 #include "worker/process/process_tree.h"
 
 namespace trainshed::worker {
@@ -54,12 +55,14 @@ class HangTest : public testing::Test {
   }
 
   HangDetector Make(bool idle_only) {
-    return {absl::Minutes(15), idle_only, [this] { return now_ - checkpoint_time_; }};
+    return {absl::Minutes(15), idle_only, [this] { return now_ - checkpoint_time_; },
+            [this] { return std::exchange(traffic_, 0); }};
   }
 
   absl::Duration now_;
   absl::Duration checkpoint_time_ = -absl::InfiniteDuration();
   HangDetector::Signs signs_;
+  int64_t traffic_ = 0;
 };
 
 TEST_F(HangTest, ByDefaultBusySilenceGetsOneWarningAndIdleSilenceIsAHang) {
@@ -85,6 +88,44 @@ TEST_F(HangTest, AChosenTimeoutCountsBusySilenceFromTheLastSignOfLife) {
   checkpoint_time_ = now_;
   EXPECT_EQ(Silence(detector, 60, 1.0), std::vector{Verdict::kHung});
   EXPECT_EQ(now_, absl::Minutes(35));
+}
+
+TEST_F(HangTest, SteadyTrafficIsLifeAndAHeartbeatOrABurstIsNot) {
+  HangDetector detector = Make(/*idle_only=*/true);
+  const auto run = [&](int minutes, const auto& bytes_in_second) {
+    for (int second = 0; second < minutes * 60; ++second) {
+      traffic_ += bytes_in_second(second);
+      now_ += absl::Seconds(1);
+      if (detector.Check(now_, signs_) == Verdict::kHung) return false;
+    }
+    return true;
+  };
+  EXPECT_TRUE(run(60, [](int) { return 100'000; }));
+  EXPECT_FALSE(run(16, [](int second) { return second % 60 == 30 ? 5'000'000 : 2'000; }));
+}
+
+// Shows `Leftovers` one process for a minute, and returns when it was given up, if it was.
+std::optional<double> WatchLeftover(ProcessInfo process, double own_cpus, double child_cpus,
+                                    Bytes traffic) {
+  Leftovers leftovers(absl::ZeroDuration(), [&] { return traffic; });
+  const absl::Duration step = absl::Milliseconds(100);
+  for (absl::Duration now; now < absl::Minutes(1); now += step) {
+    process.own_cpu_time += step * own_cpus;
+    process.cpu_time += step * (own_cpus + child_cpus);
+    if (!leftovers.Check(now, {process})) return absl::ToDoubleSeconds(now);
+  }
+  return std::nullopt;
+}
+
+TEST(LeftoversTest, WorkIsWaitedForAndIdlingOrPollingIsNot) {
+  const ProcessInfo python{.id = {7, 1}, .name = "python"};
+  EXPECT_EQ(WatchLeftover(python, 0.9, 0, 0), std::nullopt);
+  EXPECT_EQ(WatchLeftover(python, 0.01, 0, MiB(1)), std::nullopt);
+  EXPECT_EQ(WatchLeftover({.id = {7, 1}, .name = "python", .working = true}, 0.05, 0, 0),
+            std::nullopt);
+  EXPECT_EQ(WatchLeftover({.id = {7, 1}, .name = "bash"}, 0.01, 0.9, 0), std::nullopt);
+  EXPECT_EQ(WatchLeftover(python, 0.02, 0, KiB(2)), 3.0);
+  EXPECT_EQ(WatchLeftover({.id = {7, 1}, .name = "sleep"}, 0, 0.3, KiB(2)), 3.0);
 }
 
 class TreeTest : public testing::Test {

@@ -320,6 +320,17 @@ class Inquiry {
   const Ranking ranking_;
 };
 
+// A pipe to `tee`, or a script that goes on after a failed command, hides the status.
+std::string FinalTraceback(const OutputFindings& output) {
+  if (output.exceptions.empty()) return "";
+  const PythonException& last = output.exceptions.back();
+  const bool has_traceback = last.chain_start < last.position.line;
+  if (!has_traceback || output.last_words_line - last.last_line > kLinesAfterLastWords) return "";
+  return absl::StrCat(
+      "It exited with 0, but its output ends in a traceback: ", FirstSentence(last.text),
+      last.location.empty() ? "" : ", at ", last.location, ".");
+}
+
 std::string Signature(const Verdict& verdict) {
   Hasher hasher;
   hasher.AddField(verdict.identity.value_or(WithoutParticulars(verdict.summary)));
@@ -333,7 +344,9 @@ Diagnosis Diagnose(const Ending& ending, const OutputFindings& output) {
   // A job that handles the worker's SIGTERM may exit with 0 and still not have finished.
   const bool left_alone =
       ending.intervention == Intervention::kNone || ending.intervention == Intervention::kSystemOom;
-  if (ending.exit_code == 0 && left_alone) return {.summary = "The job succeeded."};
+  if (ending.exit_code == 0 && left_alone) {
+    return {.summary = "The job succeeded.", .warning = FinalTraceback(output)};
+  }
 
   const Inquiry inquiry(ending, output);
   const Verdict verdict = inquiry.Judge();

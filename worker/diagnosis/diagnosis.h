@@ -78,6 +78,8 @@ struct Diagnosis {
   std::string signature;
   // The budget that a GPU allocation which failed just before the end needed, or 0.
   Bytes needed_gpu = 0;
+  // After a success: why it may not be one, in a sentence. Usually empty.
+  std::string warning;
 };
 
 Diagnosis Diagnose(const Ending& ending, const OutputFindings& output);

@@ -60,6 +60,7 @@ std::span<const Rule> NoiseRules();
 std::span<const Rule> OperationRules();
 std::span<const Rule> ProgramRules();
 std::span<const Rule> ResourceRules();
+std::span<const Rule> SurroundingRules();
 std::span<const Rule> TrainerRules();
 std::span<const Rule> VocabularyRules();
 

@@ -67,17 +67,16 @@ constexpr auto kRules = std::to_array<Rule>({
      "Install a build that has it, or run the job on the CPU."},
     {kMissingDependency, kCause,
      R"(Ninja is required|CUDA_HOME (?:environment variable is not set|does not exist))"
-     R"(|libdevice not found|Failed to find C compiler|No working C\+\+ compiler)"
-     R"(|fatal error: \S+\.h: No such file|cannot find -l\w+)"
+     R"(|libdevice not found|cannot find -l\w+)"
      R"(|(?:Couldn't|Failed to) (?:invoke|launch) ptxas)"
-     R"(|No such file or directory: '(?:\S*/)?(?:nvcc|nvidia-smi|ninja|gcc|g\+\+|ffmpeg|ffprobe)"
-     R"(|git|java)'|command '\S*(?:gcc|g\+\+|nvcc|cc)' failed: No such)"
+     R"(|No such file or directory: '(?:\S*/)?(?:nvcc|nvidia-smi|ninja|ffmpeg|ffprobe)"
+     R"(|git|java)'|command '\S*nvcc' failed: No such)"
      R"(|ffmpeg (?:was not found|is not installed|not found))"
      R"(|No such file or directory: .\S*ptxas|fatal error: '\S+' file not found)"
      R"(|No PTX compilation provider is available)"
      R"(|Cannot find (?:ptxas|a working triton installation))"
      R"(|Couldn't find a suitable version of ptxas|bitcode module not found|JAVA_HOME is not set)"
-     R"(|ExecutableNotFound: |Command '\['which', 'c\+\+'\]' returned)"
+     R"(|ExecutableNotFound: )"
      R"(|\bnvcc: (?:command )?not found|cannot open source file "\S+\.h")"
      R"(|Couldn't find appropriate backend to handle|No audio I/O backend is available)"
      R"(|RUNTIME_PREREQUISITE_MISSING|SUBLIBRARY_UNAVAILABLE|Jit_?Compiler_?Not_?Found)",

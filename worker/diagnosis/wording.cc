@@ -134,11 +134,16 @@ std::string_view UsualAdvice(Cause cause) {
     case Cause::kShmExhausted:
       return "Enlarge /dev/shm (in Docker, --shm-size), or use fewer loader workers.";
     case Cause::kTimeout:
-      return "Raise --timeout. With checkpoints in --checkpoint-dir, the next run can resume.";
+      return "Go on from its checkpoints with `trainshed resume ID`, and a larger --timeout if "
+             "need be.";
     case Cause::kWorkerLost:
       return "Look in the server's log for what ended the worker.";
     case Cause::kCancelled:
-      return "Use `trainshed rerun` to start it again.";
+      return "Go on from its checkpoints with `trainshed resume ID`, or start again with "
+             "`trainshed rerun ID`.";
+    case Cause::kTransientIo:
+      return "Such errors usually pass. If this one does not, check the server or disk that it "
+             "names, or download the data before the job starts.";
   }
   return "";
 }

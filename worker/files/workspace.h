@@ -1,7 +1,6 @@
 // The folders that an attempt works in.
 #pragma once
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
 #include "base/file.h"
 #include "base/job_folders.h"
@@ -13,20 +12,25 @@ class BlobClient;
 
 namespace trainshed::worker {
 
+class Chore;
+class ServerLink;
+
 struct Workspace {
   JobFolders folders;
   Path workdir;
   Path checkpoints;
   // The job's HOME. Empty: that of its account.
   Path home;
+  // See Assignment.shared_writes.
+  Path shared_writes;
 };
 
 // Only works out the paths.
 Workspace LocateWorkspace(const Path& job_dir, const v1::JobSpec& spec);
 
-// Makes what is missing, and unpacks the upload and inputs if no earlier attempt has. It may be
-// interrupted anywhere, and it returns CANCELLED soon after `should_stop` turns true.
+// Makes what is missing. If no earlier attempt has, it unpacks the upload and inputs, and brings
+// what the job starts with from other jobs. It may be interrupted anywhere.
 absl::Status PrepareWorkspace(const Workspace& workspace, const v1::JobSpec& spec,
-                              const BlobClient& blobs, absl::FunctionRef<bool()> should_stop);
+                              const ServerLink& link, Chore& chore);
 
 }  // namespace trainshed::worker

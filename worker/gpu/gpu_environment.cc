@@ -1,24 +1,19 @@
 #include "worker/gpu/gpu_environment.h"
 
-#include <fcntl.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <vector>
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "absl/strings/str_split.h"
 #include "base/home.h"
 #include "worker/guard/account.h"
+#include "worker/process/preload.h"
 
 namespace trainshed::worker {
 namespace {
 
 using Environment = std::map<std::string, std::string>;
 
-constexpr char kPreloadSeparators[] = ": ";
 // GKE mounts NVIDIA's driver here, and leaves it to the image to look.
 constexpr char kMountedDriver[] = "/usr/local/nvidia/lib64";
 
@@ -59,51 +54,21 @@ void TameFrameworks(const v1::ClaimAttemptResponse& briefing, Environment& envir
                           absl::StrCat(std::max<Bytes>(1, reserve / MiB(1))));
 }
 
-// The loader cannot take a path with a separator in it, but the worker outlives the job, and so
-// does a descriptor that it never closes.
-std::string PreloadName(const Path& library) {
-  if (library.native().find_first_of(kPreloadSeparators) == std::string::npos) return library;
-  return absl::StrCat("/proc/", getpid(), "/fd/", open(library.c_str(), O_RDONLY | O_CLOEXEC));
-}
-
-// The job that submitted this one may have passed its own on.
-void DropInheritedGuard(Environment& environment) {
-  const auto preload = environment.find("LD_PRELOAD");
-  if (environment.erase(GuardAccount::kVariable) == 0 || preload == environment.end()) return;
-  std::vector<std::string> libraries =
-      absl::StrSplit(preload->second, absl::ByAnyChar(kPreloadSeparators), absl::SkipEmpty());
-  std::erase_if(libraries, [](const std::string& library) {
-    return library.ends_with(kGuardLibraryName) || library.starts_with("/proc/");
-  });
-  preload->second = absl::StrJoin(libraries, ":");
-  if (libraries.empty()) environment.erase(preload);
-}
-
-void Prepend(std::string& list, const std::string& item) {
-  list = list.empty() ? item : absl::StrCat(item, ":", list);
-}
-
 }  // namespace
 
 absl::Status AddGpuVariables(const v1::ClaimAttemptResponse& briefing, const Path& account,
                              Environment& environment) {
   ShowOnlyOwnGpus(briefing, environment);
-  DropInheritedGuard(environment);
   if (briefing.gpus().empty()) return absl::OkStatus();
-  const absl::StatusOr<Path> guard = GuardLibrary();
-  if (!guard.ok()) return absl::InternalError(guard.status().message());
   TameFrameworks(briefing, environment);
   environment[GuardAccount::kVariable] = account.native();
-  Prepend(environment["LD_PRELOAD"], PreloadName(*guard));
   if (briefing.placed_elsewhere() && Exists(kMountedDriver)) {
     std::string& folders = environment["LD_LIBRARY_PATH"];
     if (!absl::StrContains(folders, kMountedDriver)) {
       absl::StrAppend(&folders, folders.empty() ? "" : ":", kMountedDriver);
     }
   }
-  // A program built with AddressSanitizer refuses to start behind any preloaded library.
-  Prepend(environment["ASAN_OPTIONS"], "verify_asan_link_order=0");
-  return absl::OkStatus();
+  return Preload(kGuardLibraryName, environment);
 }
 
 }  // namespace trainshed::worker

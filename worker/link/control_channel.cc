@@ -51,6 +51,7 @@ void ControlChannel::Listen() {
   }
   const absl::MutexLock lock(mutex_);
   orders_.mutable_stop()->set_graceful(false);
+  orders_.mutable_stop()->set_cancelled(true);
   doorbell_.Ring();
 }
 

@@ -74,7 +74,8 @@ ServerLink::ServerLink(Connection control, Connection bulk, Patience patience)
     : control_(std::move(control)),
       bulk_(std::move(bulk)),
       patience_(std::move(patience)),
-      blobs_(&bulk_, [this] { return AwaitConnection(bulk_); }) {}
+      blobs_(&bulk_, [this] { return AwaitConnection(bulk_); }),
+      files_(&bulk_, [this] { return AwaitConnection(bulk_); }) {}
 
 absl::StatusOr<v1::ClaimAttemptResponse> ServerLink::Claim(const std::string& claimant) const {
   v1::ClaimAttemptRequest request;

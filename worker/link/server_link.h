@@ -7,6 +7,7 @@
 #include "absl/status/statusor.h"
 #include "base/rpc/blob_client.h"
 #include "base/rpc/channel.h"
+#include "base/rpc/file_client.h"
 #include "trainshed/v1/channel_service.pb.h"
 #include "trainshed/v1/worker_service.pb.h"
 
@@ -40,6 +41,7 @@ class ServerLink {
   absl::StatusOr<v1::ClaimAttemptResponse> Claim(const std::string& claimant) const;
   absl::Status ReportResult(const v1::AttemptResult& result) const;
   const BlobClient& blobs() const { return blobs_; }
+  const FileClient& files() const { return files_; }
 
   // These try once.
   absl::StatusOr<v1::AppendLogResponse> AppendLog(const v1::AppendLogRequest& request) const;
@@ -59,6 +61,7 @@ class ServerLink {
   const Connection bulk_;
   const Patience patience_;
   const BlobClient blobs_;
+  const FileClient files_;
 };
 
 // Loads what the first call would otherwise have to.

@@ -58,13 +58,28 @@ bool OutputPump::Copy(Stream& stream) {
   const std::string_view data(buffer_.data(), size);
   log_.Append(stream.name, data);
   scanner_.Feed(stream.name, data);
+  WatchLoss(data);
   ++activity_;
   return true;
 }
 
 void OutputPump::AppendMetrics(std::string_view line) {
   log_.Append(LogStream::kMetrics, line);
+  WatchLoss(line);
   ++activity_;
+}
+
+void OutputPump::WatchLoss(std::string_view text) {
+  loss_.Feed(text);
+  std::string warning = loss_.Warning();
+  if (!warning.empty() && !std::exchange(told_of_loss_, true)) spool_->Notice(warning);
+  const absl::MutexLock lock(mutex_);
+  loss_warning_ = std::move(warning);
+}
+
+std::string OutputPump::loss_warning() const {
+  const absl::MutexLock lock(mutex_);
+  return loss_warning_;
 }
 
 OutputFindings OutputPump::Finish() {
@@ -76,6 +91,8 @@ OutputFindings OutputPump::Finish() {
   }
   metrics_.Finish(absl::bind_front(&OutputPump::AppendMetrics, this));
   log_.Finish();
+  loss_.Finish();
+  WatchLoss("");
   if (metrics_.rejected() > 0) {
     spool_->Notice(absl::StrCat("Ignored ", Count(metrics_.rejected(), "line"),
                                 " of TRAINSHED_METRICS: each must be a JSON object under 64 KiB."));

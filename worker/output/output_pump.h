@@ -5,11 +5,13 @@
 #include <string>
 #include <thread>
 
+#include "absl/synchronization/mutex.h"
 #include "base/doorbell.h"
 #include "base/file.h"
 #include "worker/diagnosis/output_scanner.h"
 #include "worker/output/log_limit.h"
 #include "worker/output/log_spool.h"
+#include "worker/output/loss_watch.h"
 #include "worker/output/metrics_file.h"
 
 namespace trainshed::worker {
@@ -28,6 +30,8 @@ class OutputPump {
 
   // Changes whenever the job has said something, or is being kept from it. Thread-safe.
   int64_t activity() const { return activity_; }
+  // See LossWatch. Thread-safe.
+  std::string loss_warning() const;
 
   // Call it once, when the job's processes are gone. It copies what they left.
   OutputFindings Finish();
@@ -42,6 +46,7 @@ class OutputPump {
   // Copies one piece. False if there was none.
   bool Copy(Stream& stream);
   void AppendMetrics(std::string_view line);
+  void WatchLoss(std::string_view text);
 
   std::array<Stream, 2> streams_;
   MetricsFile metrics_;
@@ -49,6 +54,11 @@ class OutputPump {
   LogLimit log_;
   OutputScanner scanner_;
   std::string buffer_;
+  LossWatch loss_;
+  bool told_of_loss_ = false;
+
+  mutable absl::Mutex mutex_;
+  std::string loss_warning_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<int64_t> activity_ = 0;
   std::atomic<bool> finishing_ = false;

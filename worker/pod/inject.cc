@@ -42,11 +42,12 @@ absl::Status CopyProgram(std::string_view name, const Path& tree) {
 absl::Status Inject(const Path& tree, bool with_trainer) {
   RETURN_IF_ERROR(CopyProgram("trainshed-worker", tree));
   if (with_trainer) RETURN_IF_ERROR(CopyProgram("trainshed-trainer", tree));
-  ASSIGN_OR_RETURN(const Path guard, GuardLibrary());
+  ASSIGN_OR_RETURN(const Path guard, InstalledLibrary(kGuardLibraryName));
   ASSIGN_OR_RETURN(const std::vector<std::string> installed, ListFolder(guard.parent_path()));
   const std::set<std::string> loaded = LoadedLibraries();
   for (const std::string& name : installed) {
-    if (with_trainer || name == kGuardLibraryName || loaded.contains(name)) {
+    if (with_trainer || name == kGuardLibraryName || name == kTracerLibraryName ||
+        loaded.contains(name)) {
       RETURN_IF_ERROR(CopyInto(tree / "lib/trainshed", guard.parent_path() / name));
     }
   }

@@ -15,6 +15,9 @@
 #include "base/text.h"
 #include "worker/gpu/gpu_environment.h"
 #include "worker/process/collectives.h"
+#include "worker/process/copy_paths.h"
+#include "worker/process/preload.h"
+#include "worker/tracer/trace.h"
 
 namespace trainshed::worker {
 namespace {
@@ -24,7 +27,6 @@ using Environment = std::map<std::string, std::string>;
 constexpr std::array kThreadVariables = {"OMP_NUM_THREADS",        "MKL_NUM_THREADS",
                                          "OPENBLAS_NUM_THREADS",   "NUMEXPR_NUM_THREADS",
                                          "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"};
-constexpr std::array kSecretWords = {"KEY", "TOKEN", "SECRET", "PASSW", "CREDENTIAL"};
 // Hiding a shorter value, such as "1" or "cpu", would garble messages and protect nothing.
 constexpr size_t kShortestSecret = 6;
 
@@ -96,6 +98,10 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& briefing, const Workspace& 
   environment["TRAINSHED_METRICS"] = workspace.folders.metrics().native();
   environment["TRAINSHED_HOST_BUDGET_BYTES"] = absl::StrCat(briefing.orders().host_budget_bytes());
   // These may have been inherited from the job that submitted this one.
+  environment.erase("TRAINSHED_CHECKPOINT_KEY");
+  if (!briefing.spec().checkpoint_dir().empty() && !briefing.spec().checkpoint_key().empty()) {
+    environment["TRAINSHED_CHECKPOINT_KEY"] = briefing.spec().checkpoint_key();
+  }
   environment.erase("TRAINSHED_INPUT_DIR");
   if (!briefing.spec().inputs().empty())
     environment["TRAINSHED_INPUT_DIR"] = workspace.folders.input().native();
@@ -132,7 +138,13 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& briefi
     }
   }
   AddDefaults(workspace.home, environment);
+  if (spec.has_upload() && !spec.origin().empty()) {
+    RETURN_IF_ERROR(LeadToCopy(spec, workspace, invocation));
+  }
   AddOwnVariables(briefing, workspace, environment);
+  DropInheritedLibraries(environment);
+  RETURN_IF_ERROR(Preload(kTracerLibraryName, environment));
+  environment[tracer::kTableVariable] = Trace(workspace.folders).table().native();
   RETURN_IF_ERROR(AddGpuVariables(briefing, workspace.folders.guard_account(), environment));
   invocation.port_claim = AddRendezvousPort(invocation.command, environment);
   if (spec.built_in()) {
@@ -149,9 +161,7 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& briefi
 std::vector<std::pair<std::string, std::string>> SecretsOf(const v1::JobSpec& spec) {
   std::vector<std::pair<std::string, std::string>> secrets;
   for (const v1::EnvironmentVariable& variable : spec.environment()) {
-    const bool looks_secret = std::ranges::any_of(kSecretWords, [&](const char* word) {
-      return absl::StrContainsIgnoreCase(variable.name(), word);
-    });
+    const bool looks_secret = LooksSecret(variable.name());
     if ((!variable.inherited() || looks_secret) && variable.value().size() >= kShortestSecret) {
       secrets.emplace_back(variable.name(), variable.value());
     }

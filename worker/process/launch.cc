@@ -1,6 +1,7 @@
 #include "worker/process/launch.h"
 
 #include <fcntl.h>
+#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -40,16 +41,6 @@ class StringArray {
   std::vector<char*> pointers_;
 };
 
-// Where the program may be, in the order that a shell would try.
-std::vector<std::string> PlacesOf(const std::string& program, const std::string& search_path) {
-  if (absl::StrContains(program, '/')) return {program};
-  std::vector<std::string> places;
-  for (const std::string_view folder : absl::StrSplit(search_path, ':')) {
-    places.push_back(absl::StrCat(folder.empty() ? "." : folder, "/", program));
-  }
-  return places;
-}
-
 // All is made ready before the fork, since the child may share its parent's memory.
 struct ChildPlan {
   StringArray arguments;
@@ -57,6 +48,7 @@ struct ChildPlan {
   std::vector<std::string> places;
   mode_t umask;
   std::optional<Account> account;
+  const v1::ProcessSettings* settings;
   Fd workdir;
   Fd cgroup_members;
   Fd input;
@@ -74,6 +66,23 @@ struct Failure {
   const Failure failure{at_exec, errno};
   [[maybe_unused]] const ssize_t written = write(descriptor, &failure, sizeof failure);
   _exit(failure.error == ENOENT ? 127 : 126);
+}
+
+void ApplySettings(const v1::ProcessSettings& settings) {
+  for (const v1::ResourceLimit& wanted : settings.limits()) {
+    const auto resource = static_cast<__rlimit_resource>(wanted.resource());
+    // One of these two is the attempt's marker.
+    if (resource == RLIMIT_LOCKS || resource == RLIMIT_RSS) continue;
+    rlimit limit{wanted.soft(), wanted.hard()};
+    if (setrlimit(resource, &limit) == 0 || getrlimit(resource, &limit) != 0) continue;
+    limit.rlim_cur = std::min<rlim_t>(wanted.soft(), limit.rlim_max);
+    setrlimit(resource, &limit);
+  }
+  setpriority(PRIO_PROCESS, 0, settings.nice());
+  cpu_set_t cpus;
+  CPU_ZERO(&cpus);
+  for (const int cpu : settings.cpus()) CPU_SET(cpu, &cpus);
+  sched_setaffinity(0, sizeof cpus, &cpus);
 }
 
 [[noreturn]] void BecomeJob(ChildPlan& plan) {
@@ -101,6 +110,7 @@ struct Failure {
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = std::min(files.rlim_cur, kMostOpenFiles);
   setrlimit(RLIMIT_NOFILE, &files);
+  if (plan.settings != nullptr) ApplySettings(*plan.settings);
 
   // The system call, since glibc will not reset the two signals that its posix_spawn left ignored.
   const std::array<uint64_t, 4> default_action{};
@@ -122,6 +132,13 @@ struct Failure {
   Fail(kReportDescriptor, /*at_exec=*/true);
 }
 
+// The kernel takes the carriage return for part of the interpreter's name.
+bool HasWindowsFirstLine(const Path& script) {
+  const absl::StatusOr<Fd> file = OpenFile(script, O_RDONLY | O_NONBLOCK);
+  const std::string head = file.ok() ? ReadAt(*file, 0, 256).value_or("") : "";
+  return head.starts_with("#!") && head.substr(0, head.find('\n')).ends_with('\r');
+}
+
 // Copying the mappings of gRPC's libraries, only to drop them, would slow every start. But a
 // child under another account must not share memory with a worker that can become root.
 [[gnu::noinline]] pid_t Fork(ChildPlan& plan) {
@@ -133,15 +150,28 @@ struct Failure {
 
 }  // namespace
 
+std::vector<std::string> PlacesOf(const Invocation& invocation) {
+  const std::string& program = invocation.command[0];
+  if (absl::StrContains(program, '/')) return {program};
+  std::vector<std::string> places;
+  for (const std::string_view folder : absl::StrSplit(invocation.environment.at("PATH"), ':')) {
+    places.push_back(absl::StrCat(folder.empty() ? "." : folder, "/", program));
+  }
+  return places;
+}
+
 absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOptions& options) {
   std::vector<std::string> variables;
   variables.reserve(invocation.environment.size());
   for (const auto& [name, value] : invocation.environment) {
     variables.push_back(absl::StrCat(name, "=", value));
   }
-  ChildPlan plan{StringArray(invocation.command), StringArray(std::move(variables)),
-                 PlacesOf(invocation.command[0], invocation.environment.at("PATH")), options.umask,
-                 options.account};
+  ChildPlan plan{StringArray(invocation.command),
+                 StringArray(std::move(variables)),
+                 PlacesOf(invocation),
+                 options.umask,
+                 options.account,
+                 options.settings};
   ASSIGN_OR_RETURN(plan.workdir, OpenFile(options.workdir, O_PATH | O_DIRECTORY));
   if (!options.cgroup.empty()) {
     const RootRights rights;
@@ -159,10 +189,13 @@ absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOption
       report.size() == sizeof(Failure)) {
     Failure failure;
     std::memcpy(&failure, report.data(), sizeof failure);
-    const std::string message =
-        absl::StrCat("cannot run '", Printable(invocation.command[0]), "'",
-                     failure.at_exec ? "" : " in its folder and cgroup", ": ",
-                     std::generic_category().message(failure.error), "\n");
+    const bool has_crlf =
+        failure.error == ENOENT && HasWindowsFirstLine(options.workdir / invocation.command[0]);
+    const std::string message = absl::StrCat(
+        "cannot run '", Printable(invocation.command[0]), "'",
+        failure.at_exec ? "" : " in its folder and cgroup", ": ",
+        has_crlf ? "its first line ends in CRLF" : std::generic_category().message(failure.error),
+        "\n");
     WriteAll(plan.errors.writer.get(), message).IgnoreError();
   }
   return Launched{pid, std::move(plan.output.reader), std::move(plan.errors.reader)};

@@ -18,6 +18,8 @@ struct LaunchOptions {
   Path cgroup;
   // What the worker acts as, if it is root. The job gets it for good.
   std::optional<Account> account;
+  // The submitter's, which the job gets as far as its rights allow. Null: the worker's.
+  const v1::ProcessSettings* settings = nullptr;
 };
 
 struct Launched {
@@ -25,6 +27,9 @@ struct Launched {
   Fd output;
   Fd errors;
 };
+
+// Where the program may be, in the order that a shell would try.
+std::vector<std::string> PlacesOf(const Invocation& invocation);
 
 // Starts the command in a session of its own, with no input and none of the worker's descriptors or
 // signal settings. As in a shell, one that cannot be run says why on its stderr and exits with 127

@@ -1,5 +1,6 @@
 """Saves a job's state for its next attempt. Outside a job nothing is saved, and none is found."""
 
+import contextlib
 import os
 import shutil
 import threading
@@ -17,10 +18,23 @@ def folder() -> Path | None:
     return Path(path) if path else None
 
 
-def _whole_checkpoints(parent: Path, name: str) -> dict[int, Path]:
-    stem = f"{_PREFIX}{name}-"
+def _stem(name: str) -> str:
+    """Jobs that share a folder have one key only if they run the same thing."""
+    key = os.environ.get("TRAINSHED_CHECKPOINT_KEY")
+    return f"{_PREFIX}{name}.{key}" if key else f"{_PREFIX}{name}"
+
+
+def _whole_checkpoints(parent: Path, stem: str) -> dict[int, Path]:
+    stem += "-"
     numbers = {path.name.removeprefix(stem): path for path in parent.glob(f"{stem}*")}
     return {int(number): path for number, path in numbers.items() if number.isdecimal()}
+
+
+def _claim_unkeyed(parent: Path, name: str) -> None:
+    """One that was saved with no key, as in a private folder, goes to the first job that asks."""
+    for number, path in _whole_checkpoints(parent, f"{_PREFIX}{name}").items():
+        with contextlib.suppress(FileNotFoundError):
+            path.rename(parent / f"{_stem(name)}-{number}")
 
 
 def _check_name(name: str) -> None:
@@ -58,13 +72,13 @@ def save(state: Any, name: str = "state") -> None:
 
     packed = pack(state, "the checkpoint")
     with _lock:
-        older = _whole_checkpoints(parent, name)
-        partial = parent / f"{_PREFIX}{name}.tmp"
+        older = _whole_checkpoints(parent, _stem(name))
+        partial = parent / f"{_stem(name)}.tmp"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
         try:
             _write(packed.files, partial)
-            partial.rename(parent / f"{_PREFIX}{name}-{max(older, default=0) + 1}")
+            partial.rename(parent / f"{_stem(name)}-{max(older, default=0) + 1}")
         finally:
             shutil.rmtree(partial, ignore_errors=True)
         _sync(parent)
@@ -78,7 +92,9 @@ def load(name: str = "state") -> Any:
     if (parent := folder()) is None:
         return None
     with _lock:
-        if not (found := _whole_checkpoints(parent, name)):
+        if not _whole_checkpoints(parent, _stem(name)):
+            _claim_unkeyed(parent, name)
+        if not (found := _whole_checkpoints(parent, _stem(name))):
             return None
         from trainshed.state import unpack
 

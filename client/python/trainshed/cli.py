@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import contextlib
 import importlib
 import os
@@ -34,7 +35,10 @@ usage: python -m trainshed [--server ADDRESS] COMMAND
   logs [-f] ID                      print a job's output; -f goes on until it ends
   wait ID                           wait for a job, and exit with its status
   cancel [--force] ID               stop a job
-  fetch ID [DIR]                    copy a job's results into DIR (default ./trainshed-ID)
+  resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]
+                                    go on from an ended job's checkpoints, and print the new ID
+  fetch [--attempt N] [--checkpoints] [--overwrite] ID [DIR]
+                                    copy a job's results into DIR (default ./trainshed-ID)
   login ADDRESS [CODE]              check an access code, and use its server from now on
   logout                            forget the login
   install-kernel [JOB FLAGS]        add a Jupyter kernel that survives crashes
@@ -60,6 +64,8 @@ def _take_own_flags(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             starts_command = word == "--" or not (word.startswith("-") or is_value)
             rest.append(word)
             if starts_command and len(rest) > 1 and rest[0] in ("run", "submit"):
+                rest += words
+            elif word == "--":
                 rest += words
     return own, rest
 
@@ -140,7 +146,7 @@ class _Commands:
                 return EXIT_INTERRUPTED
             interrupts.farewell()
             raise
-        if (results := status.results) and results.manifest:
+        if (results := status.results) and (results.manifest or results.unstored_count):
             self._console.say(
                 f"job {job.id} wrote {count_of(results.file_count, 'file')} "
                 f"({format_size(results.total_bytes)}); to copy the results here: "
@@ -163,6 +169,10 @@ class _Commands:
         status = self._job(words, "wait ID").wait()
         if status.state != "succeeded":
             self._console.say(str(trainshed.JobFailed(status)))
+        elif len(status.attempts) > 1:
+            self._console.say(f"job {status.id} succeeded: {status.summary}")
+        for warning in status.last_attempt.warnings if status.last_attempt else ():
+            self._console.say(f"job {status.id}: {warning}")
         return status.exit_status
 
     def cancel(self, words: list[str]) -> int:
@@ -170,10 +180,28 @@ class _Commands:
         job.cancel(force="--force" in words)
         return 0
 
+    def resume(self, words: list[str]) -> int:
+        own = words[: words.index("--")] if "--" in words else words
+        options, rest = split_flags([word for word in own if word != "--same-code"])
+        later, extra = split_flags(rest[1:])
+        job = self._job(rest[:1] + extra, "resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]")
+        command = words[len(own) + 1 :] or None
+        resumed = job.resume(command, same_code="--same-code" in own, **options | later)
+        self._console.write("stdout", f"{resumed.id}\n".encode())
+        return 0
+
     def fetch(self, words: list[str]) -> int:
-        folder = words.pop() if len(words) == 2 else None
-        job = self._job(words, "fetch ID [DIR]")
-        copied = count_of(len(job.fetch(folder)), "file")
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+        parser.add_argument("--attempt", type=int, default=0)
+        for switch in ("--checkpoints", "--overwrite"):
+            parser.add_argument(switch, action="store_true")
+        try:
+            flags, words = parser.parse_known_args(words)
+        except argparse.ArgumentError as error:
+            raise InvalidOption(str(error)) from None
+        folder = words.pop() if len(words) == 2 and not words[1].startswith("--") else None
+        job = self._job(words, "fetch [--attempt N] [--checkpoints] [--overwrite] ID [DIR]")
+        copied = count_of(len(job.fetch(folder, **vars(flags))), "file")
         self._console.say(f"copied {copied} to {folder or f'trainshed-{job.id}'}")
         return 0
 
@@ -222,7 +250,7 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
             raise InvalidOption(f"{words[0]} takes no --server")
         (login.log_in if words[0] == "login" else login.log_out)(words[1:], console.say)
         return 0
-    if words[0] not in ("run", "submit", "logs", "wait", "cancel", "fetch"):
+    if words[0] not in ("run", "submit", "logs", "wait", "cancel", "resume", "fetch"):
         raise InvalidOption(f"{words[0]!r} is not a command; see python -m trainshed --help")
     command: Callable[[list[str]], int] = getattr(_Commands(console, own.get("--server")), words[0])
     return command(words[1:])

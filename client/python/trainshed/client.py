@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import os
 import secrets
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainshed import launcher
-from trainshed.errors import InvalidOption, ServerError, TrainshedError
-from trainshed.files.content import MAX_ENTRIES, Content, Entries
+from trainshed.errors import InvalidOption, TrainshedError
+from trainshed.files.content import MAX_ENTRIES, Content
 from trainshed.files.folder import is_relative_path
-from trainshed.files.upload_plan import UploadPlan, plan_upload
+from trainshed.files.upload_plan import UploadPlan
 from trainshed.job import Job
 from trainshed.narrator import own_words
 from trainshed.options import Options, StrPath, read_options
@@ -31,17 +32,16 @@ from trainshed.rpc.protocol import (
     to_status,
 )
 from trainshed.runtime.bootstrap import ANY_VERSION
-from trainshed.spec import duration_fields, make_spec, wants_upload
+from trainshed.spec import Command, duration_fields, make_spec, wants_upload, words_of
 from trainshed.units import Duration, count_of, format_size, parse_duration
+from trainshed.upload import plan_for, send_and_submit, total_size
 
 if TYPE_CHECKING:
     from collections.abc import Buffer
     from typing import Unpack
 
 T = TypeVar("T")
-Command = Sequence[str | bytes | os.PathLike[str] | float]
 _JOBS_IN_PAGE = 1000
-_MOST_RESENDS = 2
 
 
 def say(message: str) -> None:
@@ -68,26 +68,6 @@ def connect(
     except BaseException:
         connection.close()
         raise
-
-
-def _words_of(command: Command) -> list[bytes]:
-    if isinstance(command, str | bytes | os.PathLike) or not isinstance(command, Iterable):
-        raise InvalidOption(
-            "a job is a function or a list of words, such as ['python', 'train.py']; "
-            f"{command!r} is neither, and no shell will split it"
-        )
-    words = [os.fsencode(str(w) if isinstance(w, int | float) else w) for w in command]
-    if not words:
-        raise InvalidOption("the command is empty")
-    return words
-
-
-def _total_size(files: Mapping[str, Content]) -> int:
-    return sum(content.size for content in files.values())
-
-
-def _describe(files: Mapping[str, Content]) -> str:
-    return f"{count_of(len(files), 'file')} ({format_size(_total_size(files))})"
 
 
 class Client:
@@ -152,7 +132,7 @@ class Client:
                 raise InvalidOption(
                     "args and kwargs are for a function; add to the command instead"
                 )
-            spec = make_spec(_words_of(work), values, self.is_local)
+            spec = make_spec(words_of(work), values, self.is_local)
             return self._submit(spec, values, {}, self._plan_upload(spec, values))
 
         from trainshed import function
@@ -203,7 +183,7 @@ class Client:
         # The trainer looks for cuBLAS among its Python's packages.
         if self.is_local:
             values = {"python": sys.executable} | values
-        spec = make_spec(_words_of(["trainshed-trainer", *args]), values, self.is_local)
+        spec = make_spec(words_of(["trainshed-trainer", *args]), values, self.is_local)
         spec.built_in, spec.code_fingerprint = True, ""
         return self._submit(spec, values, files, None)
 
@@ -257,8 +237,7 @@ class Client:
         self._limits = self._connection.call("GetServer").server.limits
         if not wants_upload(values, self.is_local):
             return None
-        mounted = [os.fsdecode(mount.name) for mount in spec.mounts]
-        return plan_upload(Path.cwd(), mounted, self._limits.max_upload_bytes)
+        return plan_for(spec, Path.cwd(), self._limits.max_upload_bytes)
 
     def _submit(
         self,
@@ -274,36 +253,27 @@ class Client:
             )
         inputs = self._read_inputs(files, upload)
         key = values.get("idempotency_key") or secrets.token_hex(16)
-        for _ in range(_MOST_RESENDS):
-            try:
-                return self._send_and_submit(spec, key, inputs, upload)
-            except ServerError as error:
-                if error.code != "ABORTED":
-                    raise
-            if upload:
-                self._connection.notify(
-                    "the server has dropped part of the upload meanwhile; sending that again"
-                )
-        return self._send_and_submit(spec, key, inputs, upload)
+        if files:
+            # What a function is called with is in its inputs, as a command's is in its words.
+            digests = "".join(inputs[path].digest for path in sorted(files))
+            spec.checkpoint_key = hashlib.sha256(digests.encode()).hexdigest()
 
-    def _send_and_submit(
-        self, spec: Message, key: str, inputs: Entries, upload: UploadPlan | None
-    ) -> Job[Any]:
-        if upload:
-            spec.upload = self._send_upload(upload)
-        spec.inputs = self._blobs.send_folder(inputs, self._blobs.find_missing(files_of(inputs)))
-        submitted = self._connection.call("SubmitJob", spec=spec, idempotency_key=key)
+        def submit() -> Message:
+            spec.inputs = self._blobs.send_folder(dict(inputs), self._blobs.find_missing(inputs))
+            return self._connection.call("SubmitJob", spec=spec, idempotency_key=key)
+
+        submitted = send_and_submit(self._connection, upload, spec, submit)
         return Job(self._connection, to_status(submitted.job))
 
     def _read_inputs(
         self, files: Mapping[str, Buffer | Path], upload: UploadPlan | None
-    ) -> Entries:
+    ) -> dict[str, Content]:
         for path in files:
             if not is_relative_path(path):
                 raise InvalidOption(f"the input {path!r} could leave its folder")
         inputs = {path: Content.of(source) for path, source in files.items()}
         inputs |= launcher.shipped_packages()
-        size = _total_size(inputs) + (_total_size(files_of(upload.entries)) if upload else 0)
+        size = total_size(inputs) + (total_size(files_of(upload.entries)) if upload else 0)
         if size > self._limits.max_upload_bytes or len(inputs) > MAX_ENTRIES:
             raise TrainshedError(
                 f"the job would be sent {count_of(len(inputs), 'input')} and {format_size(size)} "
@@ -311,12 +281,4 @@ class Client:
                 f"{format_size(self._limits.max_upload_bytes)}; let the job load its data from "
                 "disk, or raise the server's --max-upload"
             )
-        return dict(inputs)
-
-    def _send_upload(self, upload: UploadPlan) -> str:
-        files = files_of(upload.entries)
-        missing = self._blobs.find_missing(files)
-        news = f"sending {_describe(missing)}" if missing else "the server has all of it"
-        for line in (f"the upload holds {_describe(files)}; {news}", *upload.describe_skipped()):
-            self._connection.notify(line)
-        return self._blobs.send_folder(upload.entries, missing)
+        return inputs

@@ -7,6 +7,8 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from trainshed.records import JobStatus
 
 
@@ -44,6 +46,23 @@ class ServerError(TrainshedError):
 
 class NotFound(ServerError, LookupError):
     """There is no such job, or no longer."""
+
+
+class FetchIncomplete(TrainshedError):
+    """A fetch copied `paths`, but could not read the `missing` files or kept the `edited` ones."""
+
+    def __init__(self, paths: list[Path], missing: list[str], edited: list[str]) -> None:
+        self.paths, self.missing, self.edited = paths, missing, edited
+        lines = [f"left behind: {line}" for line in missing]
+        lines += [
+            f"not replaced, as it was edited since the submit: {path}" for path in edited[:10]
+        ]
+        if edited:
+            lines.append("to get those, fetch into another folder, or ask to overwrite them")
+        super().__init__("\n".join(lines))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.paths, self.missing, self.edited)
 
 
 class ChannelError(TrainshedError):

@@ -7,22 +7,28 @@ import secrets
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import grpc
 
-from trainshed.errors import JobFailed
+from trainshed.errors import FetchIncomplete, JobFailed
 from trainshed.files.folder import Folder
 from trainshed.files.temporary import scratch_folder
-from trainshed.options import StrPath
+from trainshed.options import Options, StrPath
 from trainshed.records import JobStatus, LogPosition, Stream
-from trainshed.rpc.blobs import Blobs
+from trainshed.resume import resume
 from trainshed.rpc.channel import Channel
 from trainshed.rpc.connection import Connection, code_of
 from trainshed.rpc.follower import Follower
+from trainshed.rpc.job_files import Listing
 from trainshed.rpc.protocol import Message, decode_path, to_status
 from trainshed.runtime import outcome
 from trainshed.units import Duration, parse_duration
+
+if TYPE_CHECKING:
+    from typing import Unpack
+
+    from trainshed.spec import Command
 
 T = TypeVar("T")
 
@@ -36,6 +42,10 @@ def _below(prefix: str, path: str) -> str | None:
     return path[len(prefix) + 1 :] if path.startswith(prefix + "/") else None
 
 
+def _version_of(entry: Message) -> tuple[bytes, str, int]:
+    return entry.path, entry.digest, entry.modify_time_ns
+
+
 class Job(Generic[T]):
     """The job lives on the server: it goes on without this object, and without this process."""
 
@@ -43,10 +53,9 @@ class Job(Generic[T]):
         self._connection = connection
         # An admin may read another user's results, but that does not fetch them for their owner.
         self._is_own = connection.user in ("", status.owner)
-        self._blobs = Blobs(connection, "" if self._is_own else status.owner)
         self.id = status.id
         self.name = status.name
-        self._copied: set[tuple[bytes, str]] = set()
+        self._copied: set[tuple[bytes, str, int]] = set()
         self._value: list[T] = []
 
     def __repr__(self) -> str:
@@ -88,14 +97,15 @@ class Job(Generic[T]):
         if self._value:
             return self._value[0]
         status = self.wait(timeout)
+        listing = Listing(self._connection, id=self.id)
         with scratch_folder() as folder:
-            self._copy(status, folder, lambda path: _below(outcome.FOLDER, path))
+            self._copy(listing, folder, lambda _, path: _below(outcome.FOLDER, path))
             if status.state != "succeeded":
                 error = outcome.read_error(folder, len(status.attempts))
-                self._mark_if_all_copied(status)
+                self._mark_if_all_copied(status, listing)
                 raise JobFailed(status) from error
             self._value.append(cast(T, outcome.read_value(folder, status.results)))
-        self._mark_if_all_copied(status)
+        self._mark_if_all_copied(status, listing)
         return self._value[0]
 
     def follow(
@@ -141,8 +151,22 @@ class Job(Generic[T]):
         again = self._connection.call("RerunJob", id=self.id, idempotency_key=secrets.token_hex(16))
         return Job(self._connection, to_status(again.job))
 
+    def resume(
+        self,
+        command: Command | None = None,
+        /,
+        *,
+        same_code: bool = False,
+        **options: Unpack[Options],
+    ) -> Job[T]:
+        """Submits a job that goes on from this ended one's checkpoints and written files.
+
+        It runs today's code, unless `same_code`. What is left out stays as it was, but for `after`.
+        """
+        return Job(self._connection, resume(self._connection, self.id, command, same_code, options))
+
     def remove(self, *, force: bool = False) -> None:
-        """Deletes an ended job. Results that were never fetched need `force`."""
+        """Deletes an ended job. Checkpoints, and results that were never fetched, need `force`."""
         tries = 0
 
         def try_once() -> None:
@@ -165,21 +189,39 @@ class Job(Generic[T]):
         """Waits until the job, or the given attempt of it, listens on its TRAINSHED_CHANNEL."""
         return self.channel(attempt).open()
 
-    def fetch(self, folder: StrPath | None = None) -> list[Path]:
+    def fetch(
+        self,
+        folder: StrPath | None = None,
+        *,
+        attempt: int = 0,
+        checkpoints: bool = False,
+        overwrite: bool = False,
+    ) -> list[Path]:
         """Copies the results into `folder` (default ./trainshed-ID), and returns their paths.
 
-        They are what the job had written when its latest attempt ended. It does not wait.
+        They are what the job had written when its latest attempt ended, or when `attempt` did. With
+        `checkpoints` it copies those instead. It does not wait. It raises FetchIncomplete if a file
+        cannot be read, or would replace one that was edited since the submit, unless `overwrite`.
         """
         status = self.status()
         destination = Path(f"trainshed-{self.id}" if folder is None else folder).expanduser()
-        paths = self._copy(
-            status,
-            destination,
-            lambda path: None if path.partition("/")[0] == _OWN_RESULTS else path,
-        )
-        for line in status.results.left_behind if status.results else ():
-            self._connection.notify(f"left behind: {line}")
-        self._mark_if_all_copied(status)
+        listing = Listing(self._connection, id=self.id, attempt=attempt, checkpoints=checkpoints)
+        edited: list[str] = []
+
+        def place(file: Message, path: str) -> str | None:
+            if path.partition("/")[0] == _OWN_RESULTS:
+                return None
+            assert status.submit_time is not None
+            if overwrite or not listing.is_edited(file, destination / path, status.submit_time):
+                return path
+            edited.append(path)
+            return None
+
+        paths = self._copy(listing, destination, place)
+        if listing.missing or edited:
+            raise FetchIncomplete(paths, listing.missing, edited)
+        if not attempt and not checkpoints:
+            self._mark_if_all_copied(status, listing)
         return paths
 
     def download(self, prefix: str, folder: StrPath) -> list[Path]:
@@ -188,43 +230,37 @@ class Job(Generic[T]):
         Once this object has copied every result, by whatever method, the job counts as fetched.
         """
         status = self.status()
-        paths = self._copy(status, Path(folder), lambda path: _below(prefix.rstrip("/"), path))
-        self._mark_if_all_copied(status)
+        listing = Listing(self._connection, id=self.id)
+        paths = self._copy(listing, Path(folder), lambda _, path: _below(prefix.rstrip("/"), path))
+        self._mark_if_all_copied(status, listing)
         return paths
-
-    def _entries(self, status: JobStatus) -> Iterable[Message]:
-        manifest = status.results.manifest if status.results else ""
-        return self._blobs.read_manifest(manifest) if manifest else ()
 
     def _copy(
-        self, status: JobStatus, destination: Path, place: Callable[[str], str | None]
+        self, listing: Listing, destination: Path, place: Callable[[Message, str], str | None]
     ) -> list[Path]:
-        """`place` gives a result's path in `destination`, or None to leave it out."""
+        """`place` gives a file's path in `destination`, or None to leave it out."""
         paths = []
-        for entry in self._entries(status):
-            if (path := place(decode_path(entry.path))) is None:
-                continue
-            folder = Folder(destination)
-            if entry.HasField("digest"):
-                content = self._blobs.read(entry.digest)
-                paths.append(folder.make_file(path, content, executable=entry.executable))
-            elif entry.HasField("link_target"):
-                paths.append(folder.make_link(path, decode_path(entry.link_target)))
-            else:
-                paths.append(folder.make_folder(path))
-            self._copied.add((entry.path, entry.digest))
+        folder = None
+        for file in listing.files:
+            if (path := place(file, decode_path(file.entry.path))) is not None:
+                folder = folder or Folder(destination)
+                paths.append(listing.copy(file, folder, path))
+                self._copied.add(_version_of(file.entry))
+        if folder:
+            folder.date_folders()
         return paths
 
-    def _mark_if_all_copied(self, status: JobStatus) -> None:
+    def _mark_if_all_copied(self, status: JobStatus, listing: Listing) -> None:
         results = status.results
-        if not results or not results.manifest or results.fetched or results.left_behind:
+        if not listing.files or listing.missing or (results and results.fetched):
             return
         if self._is_own and all(
-            (entry.path, entry.digest) in self._copied
+            _version_of(entry) in self._copied
             or (entry.directory and decode_path(entry.path).partition("/")[0] == _OWN_RESULTS)
-            for entry in self._entries(status)
+            for entry in (file.entry for file in listing.files)
         ):
-            self._connection.call("MarkFetched", id=self.id, manifest=results.manifest)
+            manifest = results.manifest if results else ""
+            self._connection.call("MarkFetched", id=self.id, manifest=manifest)
 
 
 def parse_metrics(line: bytes) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     image: str | None
     in_place: bool | None
     upload: bool | None
+    live_code: bool | None
     workdir: StrPath | None
     mount: str | Iterable[str] | None
     settle_time: Duration | None
@@ -183,6 +184,7 @@ _OPTIONS = {
     "image": _Option(_text, "IMAGE", "the container image to run in, on Kubernetes"),
     "in_place": _Option(_switch, "", "run in this folder (the default with a local server)"),
     "upload": _Option(_switch, "", "run in a private copy of this folder"),
+    "live_code": _Option(_switch, "", "in place: read the code as it is, and not as submitted"),
     "workdir": _Option(_path, "SERVER_PATH", "run in place in another folder, or a named one"),
     "mount": _Option(_mounts, "SERVER_PATH:NAME", "link data into the private copy", True),
     "settle_time": _Option(parse_duration, "DURATION", "when a first-run budget may shrink"),

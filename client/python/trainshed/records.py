@@ -45,6 +45,10 @@ class Attempt:
     microbatch: int
     placement: str
     node: str
+    resumed: bool = False
+    warnings: tuple[str, ...] = ()
+    kept_file_count: int = 0
+    kept_bytes: int = 0
 
     @property
     def ended(self) -> bool:
@@ -58,6 +62,7 @@ class Results:
     total_bytes: int
     fetched: bool
     left_behind: tuple[str, ...]
+    unstored_count: int = 0
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,29 @@
 import os
 import posixpath
 import re
-from collections.abc import Mapping, Sequence
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainshed.errors import InvalidOption
 from trainshed.files.fingerprint import code_fingerprint
 from trainshed.rpc.protocol import Message, enum_number, message_class
+
+Command = Sequence[str | bytes | os.PathLike[str] | float]
+_RESOURCES = range(16)
+
+
+def words_of(command: Command) -> list[bytes]:
+    if isinstance(command, str | bytes | os.PathLike) or not isinstance(command, Iterable):
+        raise InvalidOption(
+            "a job is a function or a list of words, such as ['python', 'train.py']; "
+            f"{command!r} is neither, and no shell will split it"
+        )
+    words = [os.fsencode(str(w) if isinstance(w, int | float) else w) for w in command]
+    if not words:
+        raise InvalidOption("the command is empty")
+    return words
 
 
 def duration_fields(seconds: float) -> dict[str, int]:
@@ -28,6 +44,16 @@ def _umask() -> int:
     mask = os.umask(0o077)
     os.umask(mask)
     return mask
+
+
+def _describe_process(settings: Message) -> None:
+    import resource
+
+    settings.nice = os.getpriority(os.PRIO_PROCESS, 0)
+    settings.cpus.extend(sorted(os.sched_getaffinity(0)))
+    for number in _RESOURCES:
+        soft, hard = (limit % 2**64 for limit in resource.getrlimit(number))
+        settings.limits.add(resource=number, soft=soft, hard=hard)
 
 
 def _server_path(keyword: str, path: str, is_local: bool) -> bytes:
@@ -53,6 +79,9 @@ def _add_environment(spec: Message, named: Mapping[str, str | None], is_local: b
 
     if is_local:
         spec.umask = _umask()
+        # Elsewhere a socket leads to another machine, through a tunnel.
+        if sys.platform == "linux":
+            _describe_process(spec.process)
         for name, own in dict(os.environ).items():
             if name and name != "TRAINSHED_TOKEN":
                 add(name, own, inherited=True)
@@ -117,7 +146,7 @@ def wants_upload(options: Mapping[str, Any], is_local: bool) -> bool:
 
 def make_spec(command: Sequence[bytes], options: Mapping[str, Any], is_local: bool) -> Message:
     """`options` are from `read_options`. It leaves `upload` and `inputs` to the caller."""
-    plain = ("name", "cpus", "priority", "after", "microbatch", "image")
+    plain = ("name", "cpus", "priority", "after", "microbatch", "image", "live_code")
     spec = message_class("JobSpec")(command=command, **{key: options.get(key) for key in plain})
     spec.checkpoint_dir = os.fsencode(options.get("checkpoint_dir", ""))
     if python := options.get("python"):

@@ -74,6 +74,11 @@ def parse_duration(duration: Duration) -> float:
     if isinstance(duration, timedelta):
         seconds = duration.total_seconds()
     elif isinstance(duration, str):
+        # After hours or before seconds, as in 1H30M, it can only be minutes.
+        if re.fullmatch(r"[^hsiHSI]*\d\s*M\s*", duration):
+            raise InvalidOption(
+                f"{duration!r} could mean minutes or months; write it like 3min or 90d"
+            )
         if (parts := _quantities(duration, _TIME_UNITS)) or duration.strip() == "0":
             seconds = sum(parts)
     elif isinstance(duration, int | float) and not isinstance(duration, bool):

@@ -90,6 +90,9 @@ function diagnosis(job) {
       content,
     );
   if (job.wait_reason) return callout("queued", html("h2", {}, sentence(job.wait_reason)));
+  if (last?.warnings.length > 0 && job.state !== "failed") {
+    return callout("queued", html("h2", {}, last.warnings.join(" ")));
+  }
   if (!job.summary || job.state === "succeeded") return undefined;
   return callout(
     job.state,
@@ -112,7 +115,8 @@ function attemptRow(attempt) {
   const notes = [
     attempt.node && `On ${attempt.node}`,
     attempt.microbatch > 0 && `Microbatch ${attempt.microbatch}`,
-    attempt.made_progress && "Saved a checkpoint",
+    attempt.resumed && (attempt.made_progress ? "Resumed, and saved something new" : "Resumed"),
+    attempt.kept_file_count > 0 && `Its files are kept (${size(attempt.kept_bytes)})`,
   ];
   const story = [attempt.placement, attempt.summary, attempt.recovery].filter(Boolean).join(" ");
   return html(

@@ -28,6 +28,35 @@ struct Example {
 };
 
 constexpr auto kExamples = std::to_array<Example>({
+    {kTransientIo, "urllib.error.HTTPError: HTTP Error 503: Service Unavailable", "503"},
+    {kTransientIo, "httpx.HTTPStatusError: Client error '429 Too Many Requests' for url", "429"},
+    {kTransientIo, "requests.exceptions.ReadTimeout: Read timed out. (read timeout=10)",
+     "timed out"},
+    {kTransientIo, "ConnectionResetError: [Errno 104] Connection reset by peer", "reset"},
+    {kTransientIo, "OSError: [Errno 116] Stale file handle", "network file system"},
+    {kTransientIo,
+     "RuntimeError: could not unlink the shared memory file /torch_1_2 : No such file or directory "
+     "(2)",
+     "removed"},
+    {kTransientIo,
+     "RuntimeError: unable to open shared memory object </torch_1_2> in read-write mode: No such "
+     "file or directory (2)",
+     "removed"},
+    {kUserError, "urllib.error.HTTPError: HTTP Error 404: Not Found", "404"},
+    {kUserError, "train.sh: line 2: $'\\r': command not found", "CRLF"},
+    {kUserError, "/usr/bin/env: 'python\\r': No such file or directory", "CRLF"},
+    {kUserError, "OSError: [Errno 24] Too many open files: 'a.png'", "file descriptors"},
+    {kUserError, "RuntimeError: received 0 items of ancdata", "file descriptors"},
+    {kUserError, "wandb.errors.UsageError: api_key not configured (no-tty)", "token"},
+    {kUserError, "OSError: [Errno 98] Address already in use", "port"},
+    {kMissingDependency, "main.c:5:10: fatal error: Python.h: No such file or directory",
+     "Python.h"},
+    {kMissingDependency, "a.cu:1:10: fatal error: cuda_fp8.h: No such file or directory",
+     "cuda_fp8.h"},
+    {kMissingDependency, "RuntimeError: Failed to find C compiler. Please specify via CC",
+     "compiler"},
+    {kDriverMismatch, "ValueError: Invalid CUDA 'device=0' requested.", "does not see"},
+
     {kShmExhausted, "RuntimeError: DataLoader worker (pid 41) is killed by signal: Bus error.",
      "data loader"},
     {kShmExhausted, "OSError: [Errno 28] No space left on device: '/dev/shm/cache'", "/dev/shm"},

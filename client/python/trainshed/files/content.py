@@ -28,6 +28,8 @@ class Content:
     digest: str
     size: int
     executable: bool = False
+    # 0: the time does not matter.
+    modify_time_ns: int = 0
 
     @staticmethod
     def of(source: Buffer | os.PathLike[str]) -> Content:

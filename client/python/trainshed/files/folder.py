@@ -41,12 +41,19 @@ def _is_plain_folder(path: Path) -> bool:
     return stat.S_ISDIR(info.st_mode) and not is_junction
 
 
+def _set_time(path: Path, time_ns: int) -> None:
+    # Only its owner may choose a file's time, and a network volume may name another.
+    with contextlib.suppress(PermissionError):
+        os.utime(path, ns=(time_ns, time_ns))
+
+
 class Folder:
     """Each file or link appears whole or not at all, and replaces one of the same name."""
 
     def __init__(self, root: Path) -> None:
         root.mkdir(parents=True, exist_ok=True)
         self._root = root
+        self._times: dict[Path, int] = {}
 
     def make_folder(self, path: str) -> Path:
         return self._descend(self._split(path))
@@ -57,10 +64,32 @@ class Folder:
         replace_with_link(self._place_of(path), target)
         return self._root / path
 
-    def make_file(self, path: str, content: Iterable[bytes], *, executable: bool = False) -> Path:
-        with replacing_file(self._place_of(path), 0o777 if executable else 0o666) as file:
-            file.writelines(content)
+    def make_file(
+        self,
+        path: str,
+        pieces: Iterable[tuple[int, bytes]],
+        size: int,
+        *,
+        executable: bool = False,
+        modify_time_ns: int = 0,
+    ) -> Path:
+        """`pieces` come with their offsets, and what they leave out is a hole."""
+        place = self._place_of(path)
+        with replacing_file(place, 0o777 if executable else 0o666) as file:
+            for offset, data in pieces:
+                file.seek(offset)
+                file.write(data)
+            file.truncate(size)
+        if modify_time_ns:
+            _set_time(place, modify_time_ns)
+            for parent in list(Path(path).parents)[:-1]:
+                self._times[parent] = max(self._times.get(parent, 0), modify_time_ns)
         return self._root / path
+
+    def date_folders(self) -> None:
+        """Gives each the time of the newest file made below it, as scripts may pick by that."""
+        for folder, time in self._times.items():
+            _set_time(self._root / folder, time)
 
     @staticmethod
     def _split(path: str) -> list[str]:

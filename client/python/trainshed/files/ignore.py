@@ -115,8 +115,9 @@ class IgnoreRules:
 
     # The folder's path, from the highest folder whose rules count.
     parts: tuple[str, ...] = ()
-    # Weakest first, each with the depth of the folder that it was found in.
-    patterns: tuple[tuple[int, _Pattern], ...] = ()
+    # Weakest first, each with the depth of the folder that it was found in, and whether that was
+    # in a .trainshedignore.
+    patterns: tuple[tuple[int, bool, _Pattern], ...] = ()
 
     @staticmethod
     def of(folder: Path) -> "IgnoreRules":
@@ -135,20 +136,22 @@ class IgnoreRules:
             rules = rules.enter(top)
         return rules
 
-    def with_lines(self, lines: Iterable[str]) -> "IgnoreRules":
-        added = [(len(self.parts), found) for found in map(_Pattern.parse, lines) if found]
+    def with_lines(self, lines: Iterable[str], *, own: bool = False) -> "IgnoreRules":
+        added = [(len(self.parts), own, found) for found in map(_Pattern.parse, lines) if found]
         return IgnoreRules(self.parts, (*self.patterns, *added))
 
     def enter(self, child: Path) -> "IgnoreRules":
         return IgnoreRules((*self.parts, child.name), self.patterns)._with_files_of(child)
 
-    def ignores(self, name: str, *, is_folder: bool) -> bool:
+    def ignores(self, name: str, *, is_folder: bool, own_only: bool = False) -> bool:
         parts = (*self.parts, name)
-        for depth, pattern in reversed(self.patterns):
+        for depth, own, pattern in reversed(self.patterns):
+            if own_only and not own:
+                continue
             if (is_folder or not pattern.folders_only) and pattern.matches(parts[depth:]):
                 return not pattern.negated
         return False
 
     def _with_files_of(self, folder: Path) -> "IgnoreRules":
-        names = (".gitignore", ".trainshedignore")
-        return self.with_lines(line for n in names for line in read_lines_if_present(folder / n))
+        rules = self.with_lines(read_lines_if_present(folder / ".gitignore"))
+        return rules.with_lines(read_lines_if_present(folder / ".trainshedignore"), own=True)

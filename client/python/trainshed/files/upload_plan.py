@@ -1,12 +1,16 @@
 """Chooses what of a folder is uploaded."""
 
 import contextlib
+import dataclasses
+import functools
 import os
+import posixpath
 import stat
+import subprocess
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from trainshed.errors import TrainshedError
 from trainshed.files.content import MAX_ENTRIES, Content, EmptyFolder, Entries, Link
@@ -21,6 +25,7 @@ _SKIPPED_PATHS_NAMED = 10
 
 @dataclass
 class UploadPlan:
+    root: Path
     entries: Entries = field(default_factory=dict)
     ignored: list[str] = field(default_factory=list)
     # Each with the reason.
@@ -41,8 +46,10 @@ class UploadPlan:
 class _Walk:
     """Finds the paths to send, of folders only the empty ones, without reading any file."""
 
-    def __init__(self, excluded: Collection[str]) -> None:
-        self.plan = UploadPlan()
+    def __init__(self, root: Path, excluded: Collection[str], checkpoint_dir: str) -> None:
+        self.plan = UploadPlan(root)
+        self._checkpoints = posixpath.normpath(checkpoint_dir) + "/"
+        self._ignored_folders: set[str] = set()
         self.chosen: dict[str, os.stat_result] = {}
         self._excluded = excluded
         # The state folder holds credentials and every job's environment.
@@ -56,7 +63,18 @@ class _Walk:
             try:
                 info = (folder / name).lstat()
                 is_folder = stat.S_ISDIR(info.st_mode)
-                if self._is_left_out(path, info) or rules.ignores(name, is_folder=is_folder):
+                is_ignored = prefix in self._ignored_folders or rules.ignores(
+                    name, is_folder=is_folder
+                )
+                if is_ignored and is_folder:
+                    self._ignored_folders.add(path + "/")
+                if self._is_left_out(path, info) or (
+                    is_ignored
+                    and (
+                        rules.ignores(name, is_folder=is_folder, own_only=True)
+                        or not self._is_wanted(path)
+                    )
+                ):
                     self.plan.ignored.append(path + "/" * is_folder)
                     continue
                 children = os.listdir(folder / name) if is_folder else []
@@ -73,6 +91,23 @@ class _Walk:
                     f"the upload would pass the limit of {MAX_ENTRIES} files in {prefix or './'}; "
                     + _HOW_TO_SHRINK
                 )
+
+    def _is_wanted(self, path: str) -> bool:
+        """Whether it is sent whatever Git's ignore rules say, or has such a file below it."""
+        folder = path + "/"
+        is_checkpoint = folder.startswith(self._checkpoints) or self._checkpoints.startswith(folder)
+        return is_checkpoint or path in self._tracked
+
+    @functools.cached_property
+    def _tracked(self) -> set[str]:
+        """What Git tracks, and the folders above that. Outside a checkout it prints nothing."""
+        command = ["git", "-C", str(self.plan.root), "ls-files", "-z", "--recurse-submodules"]
+        try:
+            names = subprocess.run(command, capture_output=True, check=False).stdout
+        except FileNotFoundError:
+            return set()
+        files = [PurePosixPath(os.fsdecode(name)) for name in names.split(b"\0") if name]
+        return {str(path) for file in files for path in (file, *file.parents)}
 
     def _is_left_out(self, path: str, info: os.stat_result) -> bool:
         is_home = self._home is not None and os.path.samestat(self._home, info)
@@ -92,27 +127,32 @@ def _check_size(chosen: dict[str, os.stat_result], max_bytes: int) -> None:
         )
 
 
-def _describe(root: Path, path: str, mode: int) -> Content | Link | EmptyFolder:
+def _describe(root: Path, path: str, info: os.stat_result) -> Content | Link | EmptyFolder:
+    mode = info.st_mode
     if stat.S_ISDIR(mode):
         return EmptyFolder()
     if stat.S_ISREG(mode):
-        return Content.of(root / path)
+        return dataclasses.replace(Content.of(root / path), modify_time_ns=info.st_mtime_ns)
     if not stat.S_ISLNK(mode):
         raise OSError("it is not a file, a folder or a link")
-    target = os.readlink(root / path).replace(os.sep, "/")
+    given = os.readlink(root / path)
+    target = os.path.relpath(given, (root / path).parent) if os.path.isabs(given) else given
+    target = target.replace(os.sep, "/")
     if not link_stays_inside(path, target):
-        raise OSError(f"it is a link to {target}, which could leave the folder")
+        raise OSError(f"it is a link to {given}, which could leave the folder")
     return Link(target)
 
 
-def plan_upload(root: Path, excluded: Collection[str], max_bytes: int) -> UploadPlan:
+def plan_upload(
+    root: Path, excluded: Collection[str], max_bytes: int, checkpoint_dir: str = ""
+) -> UploadPlan:
     """Refuses a folder that is too large before it reads any of it."""
-    walk = _Walk(excluded)
+    walk = _Walk(root, excluded, checkpoint_dir)
     walk.visit(root, "", os.listdir(root), IgnoreRules.of(root))
     _check_size(walk.chosen, max_bytes)
     for path, info in walk.chosen.items():
         try:
-            walk.plan.entries[path] = _describe(root, path, info.st_mode)
+            walk.plan.entries[path] = _describe(root, path, info)
         except OSError as error:
             walk.plan.unsendable.append(f"{path}: {error.strerror or error}")
     return walk.plan

@@ -1,14 +1,13 @@
-"""Sends and receives files by content."""
+"""Sends files by content."""
 
-import hashlib
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from trainshed.errors import ContentChanged, ServerError
+from trainshed.errors import ContentChanged
 from trainshed.files.content import Content, Entries, Link
 from trainshed.rpc.connection import Connection, Outage, code_of
 from trainshed.rpc.protocol import Message, message_class
@@ -30,7 +29,7 @@ def _manifest_of(entries: Entries) -> Content:
         added = manifest.entries.add(path=os.fsencode(path))
         if isinstance(entry, Content):
             added.digest, added.size_bytes = entry.digest, entry.size
-            added.executable = entry.executable
+            added.executable, added.modify_time_ns = entry.executable, entry.modify_time_ns
         elif isinstance(entry, Link):
             added.link_target = os.fsencode(entry.target)
         else:
@@ -39,10 +38,8 @@ def _manifest_of(entries: Entries) -> Content:
 
 
 class Blobs:
-    def __init__(self, connection: Connection, owner: str = "") -> None:
-        """An admin may name the `owner` whose blobs it reads."""
+    def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._owner = owner
 
     def find_missing(self, files: dict[str, Content]) -> dict[str, Content]:
         """Those that the server lacks, and of several with the same content only one."""
@@ -124,31 +121,6 @@ class Blobs:
             if problems:
                 raise problems[0] from None
             raise
-
-    def read(self, digest: str) -> Iterator[bytes]:
-        """Raises at the end if what arrived is not the content."""
-        hasher = hashlib.sha256()
-        request = message_class("ReadBlobRequest")(digest=digest, owner=self._owner)
-        outage = Outage(self._connection)
-        while True:
-            call = self._connection.start("unary_stream", "ReadBlob", request)
-            try:
-                for response in call:
-                    outage.end()
-                    data = response.data
-                    hasher.update(data)
-                    request.offset += len(data)
-                    yield data
-                break
-            except grpc.RpcError as error:
-                outage.ride_out(error)
-            finally:
-                call.cancel()
-        if hasher.hexdigest() != digest:
-            raise ServerError(f"the server's copy of blob {digest} is damaged", "DATA_LOSS")
-
-    def read_manifest(self, digest: str) -> Iterable[Message]:
-        return list(message_class("Manifest").FromString(b"".join(self.read(digest))).entries)
 
 
 def _changed(path: str) -> ContentChanged:

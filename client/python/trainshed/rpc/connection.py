@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import threading
 import time
 import urllib.parse
@@ -61,7 +62,10 @@ class Connection:
     def __init__(self, endpoint: Endpoint, notify: Notify) -> None:
         self.endpoint = endpoint
         self.notify = notify
-        self._metadata = (("authorization", f"Bearer {endpoint.token}"),) if endpoint.token else ()
+        self._metadata = [("authorization", f"Bearer {endpoint.token}")] if endpoint.token else []
+        # So that a job which waits for another is not taken for hung.
+        if re.fullmatch("[0-9]+", own_job := os.environ.get("TRAINSHED_JOB_ID", "")):
+            self._metadata.append(("trainshed-job", own_job))
         self.has_answered = False
         # Who the server takes the caller for, once a client has asked.
         self.user = ""
@@ -109,7 +113,7 @@ class Connection:
     def start(self, kind: str, method: str, request: Any, timeout: float | None = None) -> Any:
         """Tries a call once. `kind` is gRPC's word for it, such as "unary_stream"."""
         self.check_open()
-        channel = self._bulk if method in ("WriteBlob", "ReadBlob") else self._control
+        channel = self._bulk if method in ("WriteBlob", "ReadFile") else self._control
         call = getattr(channel, kind)(
             method_path(method),
             request_serializer=message_class(f"{method}Request").SerializeToString,

@@ -61,9 +61,14 @@ def _start_in_turn(program: str, home: Path, socket: str) -> None:
     with os.fdopen(os.open(home / "start.lock", os.O_RDWR | os.O_CREAT, 0o600)) as turn:
         fcntl.flock(turn, fcntl.LOCK_EX)
         deadline = time.monotonic() + _LOCK_HOLDER_PATIENCE
+        # The lock may be held on another machine, which the server itself can tell.
+        is_first = True
         while time.monotonic() < deadline:
-            if is_listening(socket) or (not is_alive(home) and _launch(program, home)):
+            if is_listening(socket) or (
+                (is_first or not is_alive(home)) and _launch(program, home)
+            ):
                 return
+            is_first = False
             time.sleep(0.01)
     raise ServerUnavailable(
         f"a server has held {home / 'server.lock'} for a minute without listening; "

@@ -60,7 +60,7 @@ _CLASSES = dict(
 )
 _METHODS = {
     method.name: method
-    for service in ("JobService", "BlobService", "ChannelService")
+    for service in ("JobService", "BlobService", "ChannelService", "FileService")
     for method in _POOL.FindServiceByName(f"trainshed.v1.{service}").methods
 }
 

@@ -1,0 +1,61 @@
+"""Asks the server for a job that goes on from an ended one."""
+
+import os
+import secrets
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainshed.errors import InvalidOption, ServerError
+from trainshed.options import read_options
+from trainshed.records import JobStatus
+from trainshed.rpc.connection import Connection
+from trainshed.rpc.protocol import Message, decode_path, to_status
+from trainshed.spec import Command, make_spec, words_of
+from trainshed.upload import plan_for, send_and_submit
+
+
+def _folder_to_resend(ended: Message, changes: Message, asked: bool) -> Path | None:
+    if changes.workdir or not (asked or ended.upload):
+        return None
+    # This may be called from anywhere, and `upload` says that here is meant.
+    origin = decode_path(ended.origin)
+    return Path(origin) if not asked and os.path.isdir(origin) else Path.cwd()
+
+
+def resume(
+    connection: Connection,
+    job_id: str,
+    command: Command | None,
+    same_code: bool,
+    options: Mapping[str, Any],
+) -> JobStatus:
+    values = read_options(options)
+    asks_upload = bool(values.get("upload") or values.get("mount"))
+    if same_code and asks_upload:
+        raise InvalidOption(
+            "same_code sends no folder, so it cannot be combined with upload or mount"
+        )
+    words = [] if command is None else words_of(command)
+    changes = make_spec(words, {"in_place": False} | values, connection.endpoint.is_local)
+    if values.get("device") == "auto":
+        changes.gpu.SetInParent()
+    ended = connection.call("GetJob", id=job_id).job
+    if not to_status(ended).ended:
+        raise ServerError(f"job {job_id} has not ended", "FAILED_PRECONDITION")
+    upload = None
+    if not same_code and (folder := _folder_to_resend(ended.spec, changes, asks_upload)):
+        connection.notify(f"sending today's code from {folder}")
+        ended.spec.MergeFrom(changes)
+        limit = connection.call("GetServer").server.limits.max_upload_bytes
+        upload = plan_for(ended.spec, folder, limit)
+    fields = {
+        "id": job_id,
+        "idempotency_key": values.get("idempotency_key") or secrets.token_hex(16),
+        "cleared": [field for field in ("priority", "cpus") if values.get(field) == 0],
+        "same_code": same_code,
+    }
+    answer = send_and_submit(
+        connection, upload, changes, lambda: connection.call("ResumeJob", changes=changes, **fields)
+    )
+    return to_status(answer.job)
