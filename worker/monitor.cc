@@ -164,7 +164,8 @@ class JobMonitor {
       if (names.size() < kLeftoversNamed)
         names.insert(absl::StrCat("'", Printable(process.name), "'"));
     }
-    return absl::StrJoin(names, ", ");
+    const size_t more = job_.tree->processes().size() - names.size();
+    return absl::StrJoin(names, ", ") + (more == 0 ? "" : absl::StrCat(" and ", more, " more"));
   }
 
   // Whether the silence was only that of a finished script, which now goes on to exit.

@@ -39,10 +39,12 @@ void RenameClashes(v1::ListFilesResponse& listing) {
   }
 }
 
-bool HoldsWork(const absl::StatusOr<v1::ListFilesResponse>& listing) {
+bool HoldsWork(const absl::StatusOr<v1::ListFilesResponse>& listing,
+               std::string_view apart_from_folder = "") {
   return listing.ok() && std::ranges::any_of(listing->files(), [&](const v1::JobFile& file) {
            const std::string& path = file.entry().path();
-           return file.entry().has_digest() && !IsLog(path) && !IsTemporary(path);
+           return file.entry().has_digest() && !IsLog(path) && !IsTemporary(path) &&
+                  path.substr(0, path.find('/')) != apart_from_folder;
          });
 }
 
@@ -239,13 +241,16 @@ absl::StatusOr<Fd> JobFiles::Open(const JobRecord& record, const v1::FileLocatio
   return absl::DataLossError(Printable(location.path()) + " is gone since it was listed");
 }
 
-std::string JobFiles::WorkAtStake(const JobRecord& record) const {
+std::string JobFiles::WorkAtStake(const JobRecord& record, bool on_request) const {
   const v1::Job& job = record.job();
   const bool succeeded = job.state() == v1::JOB_STATE_SUCCEEDED;
   // Those in a folder of the user's own would stay.
   const bool are_private = job.spec().checkpoint_dir().empty() ||
                            (!job.spec().has_workdir() && CheckpointPrefix(job.spec()));
-  if (are_private && (!succeeded || !job.has_results()) && HoldsWork(ListCheckpoints(record, 0))) {
+  // A notebook gives up its kernel's saved variables by removing the job when it closes.
+  const std::string_view given_up = on_request && job.spec().retry().on_demand() ? "kernel" : "";
+  if (are_private && (!succeeded || !job.has_results()) &&
+      HoldsWork(ListCheckpoints(record, 0), given_up)) {
     return absl::StrCat(
         succeeded ? "has checkpoints and no other results" : "has checkpoints to resume from",
         "; `trainshed fetch --checkpoints ", job.id(), "` copies them");

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/digest.h"
+#include "base/process.h"
 #include "base/status_macros.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -140,6 +141,8 @@ TEST(JobFlagsTest, EachFlagSetsItsField) {
     mounts { server_path: "/a:b/c" name: "data" }
     shrink { settle_time { seconds: 2 } }
   )pb");
+  EXPECT_EQ(request.spec.process().cpus_size(), UsableCpus());
+  request.spec.clear_process();
   EXPECT_EQ(request.spec.DebugString(), expected.DebugString());
   EXPECT_TRUE(request.upload);
   EXPECT_EQ(request.idempotency_key, "[k,1]");

@@ -34,9 +34,10 @@ augment()
 def test_progress_restores_the_retries(shed):
     source = """\
 import ctypes, os
-step = len(os.listdir("saves"))
+step = max((int(open(save).read()) for save in os.scandir("saves")), default=0)
 if step < 6:
-    open(f"saves/{step}", "w").close()
+    with open(f"saves/{step}", "w") as save:
+        print(step + 1, file=save)
     ctypes.string_at(0)
 """
     job = run_script(shed, source, "--retries", 1, "--checkpoint-dir", "saves")
@@ -103,7 +104,7 @@ def test_an_attempt_says_when_its_code_has_changed(shed, gate):
     gate.open()
     shed.wait(job)
     log = shed.logs(job)
-    assert log.stdout == b"new\n"
+    assert log.stdout == b"old\n"
     assert b"has changed since the submit" in log.stderr
 
 

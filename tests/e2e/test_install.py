@@ -59,14 +59,17 @@ def test_it_loads_only_its_own_libraries_and_the_c_library(installed, tree, tmp_
         assert [path for path in foreign if not C_LIBRARY.match(path.name)] == []
 
 
-def test_nothing_of_it_reaches_a_job(installed, tree):
+def test_nothing_of_it_but_the_tracer_reaches_a_job(installed, tree):
     output = installed.cli("run", "--", "env", "-0").stdout.decode()
     variables = dict(entry.split("=", 1) for entry in output.split("\0") if entry)
     assert variables.pop("PATH") == installed.env["PATH"]
+    tracer = variables.pop("LD_PRELOAD")
+    assert tracer == f"{tree}/lib/trainshed/libtrainshed-tracer.so"
     assert not [name for name in variables if name.startswith(("LD_", "CONDA", "GRPC"))]
     for folder in (tree, CACHE):
         assert not [value for value in variables.values() if str(folder) in value]
-    assert os.fsencode(tree) not in installed.cli("run", "--", "cat", "/proc/self/maps").stdout
+    maps = installed.cli("run", "--", "cat", "/proc/self/maps").stdout.decode()
+    assert set(re.findall(f"{re.escape(str(tree))}.*", maps)) == {tracer}
 
 
 def test_its_guard_needs_only_the_c_library_and_holds_a_job_to_its_cap(installed, tree, gpus):

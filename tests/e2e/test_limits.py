@@ -125,8 +125,9 @@ def test_a_job_that_fills_the_disk_is_told_so_and_can_be_removed(mounted_shed):
     script = 'cat /dev/zero >"$TRAINSHED_OUTPUT_DIR/model"'
     job = shed.wait(shed.submit("--", "sh", "-c", script))
     assert causes(job) == ["disk_full"]
-    [left_behind] = job["results"]["left_behind"]
-    assert shed.outside(left_behind.partition(": ")[0]).stat().st_size > 64 * MIB
+    assert job["results"]["unstored_count"] == 1
+    shed.cli("fetch", job["id"], "got")
+    assert (shed.workdir / "got/model").stat().st_size > 64 * MIB
 
     shed.cli("remove", "--force", job["id"])
     assert shed.cli("run", "--", "echo", "again").stdout == b"again\n"

@@ -283,14 +283,14 @@ def test_a_killed_jobs_shared_memory_segments_are_freed(mounted_shed, gate):
 from multiprocessing.shared_memory import SharedMemory
 segment = SharedMemory(create=True, size=100 << 20)
 segment.buf[::4096] = bytes(segment.size // 4096)
-open("/dev/shm/users-own", "w").close()
+open("/dev/shm/model.pt", "w").close()
 open(gates[0]).read()
 """
     job = shed.submit(*script(body, gate))
     shed.wait_for(job, holds(100))
     shed.cli("cancel", "--force", job)
     shed.wait(job)
-    assert os.listdir(shed.outside("/dev/shm")) == ["users-own"]
+    assert os.listdir(shed.outside("/dev/shm")) == ["model.pt"]
 
 
 def test_other_programs_keep_a_job_waiting_or_stop_it_and_are_named(mounted_shed, gate, tmp_path):

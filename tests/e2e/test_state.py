@@ -89,4 +89,5 @@ def test_retention_spares_live_jobs_and_unfetched_results(shed, gate):
     wait_until(lambda: listed() == [live])
     # The live job has printed nothing, but has a history of its memory.
     wait_until(lambda: {path.name for path in (shed.home / "logs").iterdir()} <= {live})
-    wait_until(lambda: not snapshot(shed.home / "blobs"))
+    code = shed.status(live)["spec"]["code"]
+    wait_until(lambda: all(code[2:] in str(path) for path in snapshot(shed.home / "blobs")))

@@ -137,7 +137,9 @@ def test_fetch_brings_what_the_job_wrote_and_then_it_may_be_removed(shed):
 
     folder = shed.workdir / f"trainshed-{job_id}"
     write(folder, {"model": "stale", "mine": "kept"})
-    assert shed.cli("fetch", job_id).stdout == b""
+    assert shed.cli("fetch", job_id, check=False).returncode == 125
+    assert read(folder)["model"] == "stale"
+    assert shed.cli("fetch", "--overwrite", job_id).stdout == b""
     expected = {"edited": "new", "logs/loss": "1", "latest": "1", "model": "model", "mine": "kept"}
     assert read(folder) == expected
     assert (folder / "latest").is_symlink()
@@ -170,7 +172,8 @@ def test_fetch_reports_what_was_left_behind(shed, tmp_path):
         open("model", "w").write("model")
     """
     job_id = shed.wait(shed.submit(*python(source, tmp_path / "secret")))["id"]
-    result = shed.cli("fetch", job_id, "got")
+    result = shed.cli("fetch", job_id, "got", check=False)
+    assert result.returncode == 125
     assert any(b"left behind" in line and b"escape" in line for line in result.stderr.splitlines())
     assert os.listdir(shed.workdir / "got") == ["model"]
     assert not shed.status(job_id)["results"]["fetched"]

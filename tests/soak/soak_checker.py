@@ -1,4 +1,4 @@
-"""Holds a soak's history against the six promises of docs/architecture.md.
+"""Holds a soak's history against the promises of docs/architecture.md.
 
 usage: python soak_checker.py HISTORY
 
@@ -137,8 +137,7 @@ class Checker:
             if not (attempts and attempts[-1].noted("exit", status=0)):
                 yield f"job {job} is said to have succeeded, but never got to its end"
             promised = "result" in self.asked[final["name"]]["steps"].split()
-            excused = final["left_behind"] and self.met(attempts[-1], "fill disk")
-            if promised and final["results"].get("result") != job and not excused:
+            if promised and final["results"].get("result") != job:
                 yield f"the result of job {job} is lost"
         last_line, saved = -1, 0
         for attempt in attempts:
@@ -311,6 +310,45 @@ class Checker:
             if change > 0 and given[device] > sizes["host" if device == "host" else "gpu"]:
                 yield f"in line {line + 1}, budgets that were still held on {device} were given out"
 
+    def jobs_run_what_was_submitted(self):
+        for attempt in self.each_attempt():
+            wanted = self.asked[self.final[attempt.job]["name"]].get("settings")
+            for note in attempt.noted("settings"):
+                if note["value"] != wanted:
+                    yield f"{attempt} was submitted with settings {wanted}, and read {note['value']}"
+
+    def no_work_is_destroyed(self):
+        removed = {note["job"] for note in self.all("removed")}
+        for job, final in self.final.items():
+            attempts = self.attempts[job]
+            writers = [attempt for attempt in attempts if attempt.noted("wrote")]
+            for attempt in writers[:-1]:
+                if final["kept"][attempt.number - 1].get(f"best-{job}") != str(attempt.number):
+                    yield f"a retry wrote over the model of {attempt}, and it was not kept"
+            saved = self._last_saved(job)
+            if saved and int(final["checkpoints"].get("saves", 0)) < saved:
+                yield f"checkpoint {saved} of job {job} cannot be fetched"
+            if (
+                saved
+                and job in removed
+                and not (final["state"] == "succeeded" and final["results"])
+            ):
+                yield f"a plain remove dropped the checkpoint of job {job}"
+
+    def _last_saved(self, job):
+        return max(
+            (one.most("saved", "checkpoint") for one in self.attempts.get(job, [])), default=0
+        )
+
+    def whatever_ended_can_go_on(self):
+        for note in self.all("submitted"):
+            for attempt in self.attempts.get(note["job"], []) if "resumes" in note else ():
+                starts = attempt.noted("start")
+                if starts and starts[0]["checkpoint"] < self._last_saved(note["resumes"]):
+                    yield f"{attempt} did not find the checkpoint of job {note['resumes']}, which it resumes"
+                if attempt.told["cause"] == "user_error" and not starts:
+                    yield f"{attempt} could not start from job {note['resumes']}"
+
 
 PROMISES = {
     1: Checker.jobs_are_kept_and_run_once_at_a_time,
@@ -319,6 +357,9 @@ PROMISES = {
     4: Checker.attempts_outlive_the_server_with_whole_output,
     5: Checker.waits_and_deaths_are_explained,
     6: Checker.ended_attempts_leave_nothing,
+    7: Checker.jobs_run_what_was_submitted,
+    8: Checker.no_work_is_destroyed,
+    9: Checker.whatever_ended_can_go_on,
 }
 
 

@@ -7,6 +7,7 @@
 //   host=MIB      fill that much more memory      cuda=MIB, hip=MIB   allocate that much more
 //   save          the next checkpoint             result              a file for `fetch`
 //   daemon        leave a process behind          deaf                ignore SIGTERM
+//   settings      read settings.json              best                write over its best model
 //   crash, hang, exit=STATUS
 //
 // A step written as N@STEP is taken only in attempt N.
@@ -40,6 +41,15 @@ string Variable(const char* name) {
 
 long Number(const string& text) { return std::strtol(text.c_str(), nullptr, 10); }
 string Field(const string& name, long value) { return ",\"" + name + "\":" + to_string(value); }
+
+// 0 if there is no such file.
+long ReadNumber(const string& path) {
+  std::array<char, 32> text{};
+  const int file = open(path.c_str(), O_RDONLY);
+  const bool has_text = read(file, text.data(), text.size() - 1) > 0;
+  close(file);
+  return has_text ? Number(text.data()) : 0;
+}
 
 bool WriteAll(int fd, std::string_view data) {
   while (!data.empty()) {
@@ -79,11 +89,7 @@ class Job {
     // Held until the attempt's last process is gone, by the kernel's word and not the server's.
     const int lock = open((history + ".locks/" + id_).c_str(), O_RDONLY | O_CREAT, 0600);
     const bool alone = flock(lock, LOCK_EX | LOCK_NB) == 0;
-    std::array<char, 32> text{};
-    if (const int saved = open(checkpoint_.c_str(), O_RDONLY); saved >= 0) {
-      if (read(saved, text.data(), text.size() - 1) > 0) saves_ = Number(text.data());
-      close(saved);
-    }
+    saves_ = ReadNumber(checkpoint_);
     Note("start", Field("alone", alone ? 1 : 0) + Field("checkpoint", saves_));
   }
 
@@ -102,6 +108,8 @@ class Job {
     if (verb == "hip") return FillGpu(amount * kMiB, "HIP", AllocateWithHip);
     if (verb == "save") return Save();
     if (verb == "result") return Write(Variable("TRAINSHED_OUTPUT_DIR") + "/result", id_);
+    if (verb == "settings") return Note("settings", Field("value", ReadNumber("settings.json")));
+    if (verb == "best") return OverwriteBest();
     if (verb == "daemon") return LeaveDaemon();
     if (verb == "deaf") return static_cast<void>(signal(SIGTERM, SIG_IGN));
     if (verb == "exit") Exit(static_cast<int>(amount));
@@ -164,6 +172,11 @@ class Job {
   void Save() {
     Write(checkpoint_, to_string(++saves_));
     Note("saved", Field("checkpoint", saves_));
+  }
+
+  void OverwriteBest() const {
+    Write("best-" + id_, attempt_);
+    Note("wrote");
   }
 
   void LeaveDaemon() const {

@@ -37,6 +37,8 @@ class Job:
     force: bool = False
     # "run" submits it with the CLI, and "logs" has the CLI follow it.
     client: str | None = None
+    # Once it has ended, it is resumed with these steps.
+    then: str | None = None
 
 
 @dataclasses.dataclass
@@ -71,6 +73,15 @@ def _crashing(dice):
 
 def _checkpointing(_):
     return "print=1 sleep=100 save 1@crash sleep=100 save 2@crash result", SMALL
+
+
+def _overwriting(dice):
+    steps = f"settings best sleep={dice.randrange(200)} 1@crash settings print=1"
+    return steps, SMALL | {"upload": True} if dice.random() < 0.3 else SMALL
+
+
+def _stranded(dice):
+    return f"save print=1 save {dice.choice(['exit=1', 'crash', 'hang'])}", SMALL | {"timeout": 2}
 
 
 def _failing(dice):
@@ -119,6 +130,8 @@ _WEIGHTS = {
     _runaway: 1,
     _crashing: 2,
     _checkpointing: 2,
+    _overwriting: 3,
+    _stranded: 2,
     _failing: 1,
     _hanging: 1,
     _daemonising: 3,
@@ -149,8 +162,9 @@ def make_plan(seed, jobs, jobs_for_each_fault=3):
         job = Job(make.__name__.removeprefix("_"), *make(dice), force=dice.random() < 0.3)
         if make is _endless or dice.random() < 0.06:
             job.cancel_after = dice.uniform(0, 1.5)
-        elif make is _chatty or dice.random() < 0.12:
+        elif make is _chatty or (make not in (_overwriting, _stranded) and dice.random() < 0.12):
             job.client = dice.choice(["run", "logs"])
+        job.then = "save 1@crash result" if make is _stranded else None
         job.chained = job.client != "run" and dice.random() < 0.15
         if job.client == "run" and dice.random() < 0.5:
             job.options = job.options | {"upload": True}

@@ -37,6 +37,10 @@ def _describe(status):
     return {"job": status.id, **fields, "attempts": attempts}
 
 
+def _read(paths):
+    return {path.name: path.read_text() for path in paths}
+
+
 def _flags(options):
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
@@ -50,11 +54,12 @@ class Soak:
         self._history = rig.history
         self._names = (f"job-{number}" for number in itertools.count(1))
         self._submitting = threading.Lock()
+        self._settings = itertools.count(1)
         self._last_job = None
         self._live = 0
         self._told = {}
         self._followers = []
-        self._cancels = []
+        self._errands = []
         self._finished = threading.Event()
         self._pool = ThreadPoolExecutor(len(FAULTS) + WINDOW)
         (rig.workdir / "uploaded").write_text("content")
@@ -68,7 +73,7 @@ class Soak:
         self._note("began", host=HOST_MEMORY, gpu=GPU_MEMORY)
         faults = Faults(self._rig, self._live_followers, lambda: self._submit(prey()))
         striking = {}
-        with self._client, self._pool:
+        with contextlib.chdir(self._rig.workdir), self._client, self._pool:
             watching = self._pool.submit(self._watch)
             try:
                 for step in plan:
@@ -79,7 +84,7 @@ class Soak:
                     if earlier := striking.get(step.kind):
                         earlier.result()
                     striking[step.kind] = self._pool.submit(faults.strike, step)
-                for work in (*striking.values(), *self._cancels):
+                for work in (*striking.values(), *self._errands):
                     work.result()
                 self._await(lambda: not self._live_followers() and not self._look(), watching)
             finally:
@@ -124,7 +129,9 @@ class Soak:
         with self._submitting:
             name = next(self._names)
             self._live += 1
-        self._note("submitting", name=name, steps=job.steps, options=job.options)
+        # The next such job changes the file under this one.
+        settings = self._edit_settings() if "settings" in job.steps else None
+        self._note("submitting", name=name, steps=job.steps, options=job.options, settings=settings)
         command = [SOAK_JOB, self._history.path, job.kind]
         env = self._rig.gpus.env | {"SOAK_STEPS": job.steps}
         options = job.options | {"name": name}
@@ -132,7 +139,9 @@ class Soak:
             variables = [f"--env={key}={value}" for key, value in env.items()]
             return self._follow(name, "run", *_flags(options), *variables, "--", *command)
 
-        options |= {"env": env, "idempotency_key": name, "workdir": self._rig.workdir}
+        options |= {"env": env, "idempotency_key": name}
+        if not options.get("upload"):
+            options["workdir"] = self._rig.workdir
         after = [self._last_job] if job.chained and self._last_job else []
 
         def submit():
@@ -149,8 +158,26 @@ class Soak:
         if job.client == "logs":
             self._follow(name, "logs", "-f", submitted.id)
         if job.cancel_after is not None:
-            self._cancels.append(self._pool.submit(self._cancel, submitted, job))
+            self._errands.append(self._pool.submit(self._cancel, submitted, job))
+        if job.then:
+            self._errands.append(self._pool.submit(self._resume, submitted, job))
         return None
+
+    def _edit_settings(self):
+        value = next(self._settings)
+        partial = self._history.path.with_name("settings.new")
+        partial.write_text(str(value))
+        partial.replace(self._rig.workdir / "settings.json")
+        return value
+
+    def _resume(self, ended, job):
+        ended.wait()
+        with self._submitting:
+            name = next(self._names)
+        self._note("submitting", name=name, steps=job.then, options=job.options)
+        options = {"name": name, "idempotency_key": name, "env": {"SOAK_STEPS": job.then}}
+        resumed = self._insist(lambda: ended.resume(**options))
+        self._note("submitted", name=name, job=resumed.id, after=[], resumes=ended.id)
 
     def _cancel(self, submitted, job):
         time.sleep(job.cancel_after)
@@ -214,18 +241,25 @@ class Soak:
         return {(one.job, one.attempt) for one in self._rig.processes() if one.job}
 
     def _collect(self):
-        folder = self._history.path.with_name("fetched")
         for status in list(self._client.jobs()):
             job = self._client.job(status.id)
+            folder = self._history.path.with_name("fetched") / job.id
             logs = [job.logs("stdout", attempt=attempt.number) for attempt in status.attempts]
-            fetched = job.fetch(folder) if status.results else []
+            kept = [
+                _read(job.fetch(folder / str(one.number), attempt=one.number))
+                for one in status.attempts[:-1]
+            ]
             self._note(
                 "final",
                 **_describe(status),
                 logs=logs,
-                results={path.name: path.read_text() for path in fetched},
-                left_behind=list(status.results.left_behind) if status.results else [],
+                results=_read(job.fetch(folder / "results")),
+                kept=kept,
+                checkpoints=_read(job.fetch(folder / "checkpoints", checkpoints=True)),
             )
+            with contextlib.suppress(trainshed.ServerError):
+                job.remove()
+                self._note("removed", job=job.id)
         self._note_processes()
         charged = {device.id: device.budgeted_bytes for device in self._client.devices()}
         self._note("drained", charged=charged)

@@ -44,4 +44,6 @@ def test_the_promises_hold_through_faults(tmp_path, descendants, gpus, jobs):
     print(f"jobs: {dict(states)}\nattempts: {dict(causes)}\nfaults: {dict(faults)}")
     # A server that failed every job, with good reasons, would have kept its promises too.
     assert states["succeeded"] + causes["disk_full"] >= jobs // 3
+    assert {"settings", "wrote"} <= {note["event"] for note in history}
+    assert any("resumes" in note for note in history)
     assert faults.keys() == set(FAULTS)

@@ -35,11 +35,11 @@ class Story:
         one = {"job": "1", "name": "one", "wait_reason": "", "summary": "Succeeded."}
         two = one | {"job": "2", "name": "two"}
         logs = ["1.1 line 0\n", "1.2 line 0\n1.2 line 1\n"]
-        ended = {"state": "succeeded", "left_behind": []}
+        ended = {"state": "succeeded", "kept": [{"best-1": "1"}], "checkpoints": {"saves": "1"}}
 
         client, job = self._client, self._job
         client("began", "began", host=CAP, gpu=2048 * MIB)
-        client("ask 1", "submitting", name="one", steps="result", options=options)
+        client("ask 1", "submitting", name="one", steps="result", options=options, settings=4)
         client("ack 1", "submitted", name="one", job="1", after=[])
         client("ask 2", "submitting", name="two", steps="", options={"memory": CAP})
         client("ack 2", "submitted", name="two", job="2", after=["1"])
@@ -47,6 +47,8 @@ class Story:
         job("start 1.1", "start", "1", 1, alone=1, checkpoint=0)
         job("print 1.1", "printed", "1", 1, lines=1)
         job("save 1.1", "saved", "1", 1, checkpoint=1)
+        job("read 1.1", "settings", "1", 1, value=4)
+        job("write 1.1", "wrote", "1", 1)
         job("crash 1.1", "crash", "1", 1)
         client("crashed", "told", **one, state="running", attempts=[self.crash])
         client("search", "searching")
@@ -57,6 +59,7 @@ class Story:
         self.add("kill", "fault", "kill server", pid=7)
         self.add("death", "rig", "server exited", pid=7, status=-9)
         job("print 1.2", "printed", "1", 2, lines=2)
+        job("write 1.2", "wrote", "1", 2)
         job("exit 1.2", "exit", "1", 2, status=0, why="status")
         job("start 2.1", "start", "2", 1, alone=1, checkpoint=0)
         job("exit 2.1", "exit", "2", 1, status=0, why="status")
@@ -66,6 +69,7 @@ class Story:
         client("final 1", "final", **one, **ended, attempts=attempts, logs=logs, results={})
         self["final 1"]["results"]["result"] = "1"
         client("final 2", "final", **two, **ended, attempts=[self.second], logs=[""], results={})
+        client("remove 1", "removed", job="1")
         client("drained", "drained", charged={"host": 0})
 
     def __getitem__(self, label):
@@ -138,6 +142,11 @@ BREACHES = [
     (6, "still wrote", lambda s: s.repeat("crash 1.1", after="crashed", event="daemon")),
     (6, "never released", lambda s: s["drained"].update(charged={"host": 1})),
     (6, "were given out", lambda s: s.repeat("exit 1.2", after="start 2.1", event="daemon")),
+    (7, "and read 5", lambda s: s["read 1.1"].update(value=5)),
+    (8, "was not kept", lambda s: s["final 1"].update(kept=[{"best-1": "2"}])),
+    (8, "cannot be fetched", lambda s: s["final 1"].update(checkpoints={})),
+    (8, "a plain remove dropped", lambda s: s["final 1"].update(state="failed")),
+    (9, "which it resumes", lambda s: s["ack 2"].update(resumes="1")),
 ]
 
 

@@ -199,6 +199,8 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
   result.set_made_progress(review.made_progress);
   // It has got further than those before it, so it has not failed as they did.
   if (review.first_to_save && !result.signature().empty()) *result.mutable_signature() += " saved";
+  // Two kills from outside are alike by chance, and a job with a save has work to go on with.
+  if (result.cause() == v1::CAUSE_KILLED && review.resumed) result.clear_signature();
   if (review.resumed) RestoreOutput(workspace_.folders, history_, chore).IgnoreError();
   if (!review.torn.empty()) result.set_set_aside(Printable(review.torn));
   const bool stumbled =

@@ -68,7 +68,7 @@ class Reviewer {
     for (const auto& [order, file] : reads_) touched_.Add(*file);
 
     if (succeeded) {
-      FindSkipped();
+      FindSkipped(saved);
     } else if (!review_.made_progress && !saved) {
       FindTorn();
       if (review_.torn.empty()) FindInTheWay();
@@ -178,8 +178,10 @@ class Reviewer {
     return true;
   }
 
-  void FindSkipped() {
+  void FindSkipped(bool saved) {
     for (const WrittenFile& file : earlier_.files()) {
+      // Outside the job's folders it may be a library's scratch file, which real work outweighs.
+      if (saved && file.area() == v1::FILE_AREA_UNSPECIFIED) continue;
       if (file.under_way() && !touched_.Includes(file)) review_.skipped = file.path();
     }
   }

@@ -15,6 +15,8 @@ constexpr LazyRE2 kReport = {
     RE2::Latin1};
 constexpr LazyRE2 kSettings = {
     R"((?i)(?:args|arguments|config|hparams|opts?|options|settings)[^a-z/]*\.\w+$)", RE2::Latin1};
+constexpr LazyRE2 kCheckpointWord = {R"((?i)checkpoint|ckpt|model|weights|epoch|best)",
+                                     RE2::Latin1};
 constexpr LazyRE2 kNumberedWord = {R"([[:alnum:]]*\d[[:alnum:]]*)", RE2::Latin1};
 constexpr LazyRE2 kSaveFolder = {
     R"((?i)^((?:.*?/)??[a-z_-]*(?:checkpoint|ckpt|step|epoch|iter)[a-z_-]*=?\d+)(?:/[^/]*)?$)",
@@ -37,7 +39,17 @@ std::vector<std::string> KeysOf(const WrittenFile& file) {
 
 }  // namespace
 
+bool IsNamedAsCheckpoint(const Path& path) {
+  return RE2::PartialMatch((path.parent_path().filename() / path.filename()).native(),
+                           *kCheckpointWord);
+}
+
 bool IsSave(const WrittenFile& file) {
+  // Elsewhere on the machine, a file with a bare name is a library's lock, counter or ledger.
+  if (file.area() == v1::FILE_AREA_UNSPECIFIED && !Path(file.path()).has_extension() &&
+      !IsNamedAsCheckpoint(file.path())) {
+    return false;
+  }
   return !file.directory() && !IsLog(file.path()) && !IsTemporary(file.path()) &&
          !(IsReport(file) && RE2::PartialMatch(file.path(), *kSettings));
 }

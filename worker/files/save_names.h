@@ -8,6 +8,9 @@
 
 namespace trainshed::worker {
 
+// Whether its own name, or its folder's, has a word such as "checkpoint" or "model".
+bool IsNamedAsCheckpoint(const Path& path);
+
 // Whether a script could resume from it: it is no log, temporary file or copy of its settings.
 bool IsSave(const WrittenFile& file);
 // Whether it is text or a picture, which is more often a report than a checkpoint.

@@ -11,6 +11,7 @@
 
 #include "base/file_copy.h"
 #include "base/rpc/manifest.h"
+#include "worker/files/save_names.h"
 
 namespace trainshed::worker {
 namespace {
@@ -127,7 +128,7 @@ std::vector<Write> FindWrites(const Areas& areas, const Journal& journal,
 void FreeSharedMemory(const Areas& areas, const Journal& journal, int64_t start_ns) {
   // In reverse, what is in a folder comes before the folder.
   for (const auto& [path, write] : journal.writes | std::views::reverse) {
-    if (!path.starts_with("/dev/shm/") || areas.Locate(path)) continue;
+    if (!path.starts_with("/dev/shm/") || areas.Locate(path) || IsNamedAsCheckpoint(path)) continue;
     struct statx info{};
     if (statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_BTIME, &info) != 0) continue;
     const bool is_older = (info.stx_mask & STATX_BTIME) != 0 &&

@@ -20,7 +20,8 @@ struct Write {
 std::vector<Write> FindWrites(const Areas& areas, const Journal& journal,
                               const WriteHistory& earlier, int attempt, int64_t start_ns);
 
-// Removes what a killed attempt made in /dev/shm, unless another program has it open.
+// Removes what a killed attempt made in /dev/shm, unless another program has it open or its name
+// says that it is a checkpoint.
 void FreeSharedMemory(const Areas& areas, const Journal& journal, int64_t start_ns);
 
 }  // namespace trainshed::worker

@@ -40,7 +40,9 @@ def test_options_reach_the_server_as_the_clis_flags_do(client, user):
     ).split()
     ours = client.submit(["true"], **trainshed.options.parse_flags(flags))
     theirs = user.submit(*flags, "--", "true")
-    assert user.status(ours.id)["spec"] | {"inputs": ""} == user.status(theirs)["spec"]
+    # The copy of the code follows PYTHONPATH, which the two do not share.
+    own = {"inputs": "", "code": ""}
+    assert user.status(ours.id)["spec"] | own == user.status(theirs)["spec"] | {"code": ""}
 
 
 def test_a_failure_has_its_diagnosis(client, user):
@@ -116,7 +118,7 @@ def test_a_script_reports_and_resumes_with_nothing_installed(client):
     assert [job.logs("stdout", attempt=n) for n in (1, 2)] == ["0\n1\n", "2\n3\n"]
     assert [line["step"] for line in job.metrics()] == [0, 1, 2, 3]
     assert math.isnan(job.metrics(attempt=1)[0]["loss"])
-    assert job.status().attempts[0].made_progress
+    assert [attempt.made_progress for attempt in job.status().attempts] == [False, True]
 
 
 def test_a_follower_outlives_a_crash_and_a_stop_of_the_server(client, user, gate, said):

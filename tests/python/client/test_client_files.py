@@ -148,13 +148,13 @@ def test_fetch_replaces_files_and_writes_through_no_link(client, tmp_path):
     (into / "a").symlink_to(outside / "precious")
     (into / "d").symlink_to(outside)
     with pytest.raises(trainshed.TrainshedError, match="it is a link or a file"):
-        job.fetch(into)
+        job.fetch(into, overwrite=True)
     assert [(p.name, p.read_text()) for p in outside.iterdir()] == [("precious", "old")]
     with pytest.raises(trainshed.ServerError):
         job.remove()
 
     (into / "d").unlink()
-    job.fetch(into)
+    job.fetch(into, overwrite=True)
     assert sorted(os.listdir(into)) == ["a", "c", "d", "e"]
     assert (into / "c").read_text() == (into / "d/b").read_text() == "new\n"
     assert os.access(into / "a", os.X_OK)
@@ -164,7 +164,7 @@ def test_fetch_replaces_files_and_writes_through_no_link(client, tmp_path):
 @pytest.mark.parametrize("path", ["../x", "/x", "a/../../x", "a//x", "", "x\0"])
 def test_no_path_leaves_its_folder(tmp_path, path):
     with pytest.raises(trainshed.TrainshedError, match="could leave"):
-        Folder(tmp_path / "into").make_file(path, [b"x"])
+        Folder(tmp_path / "into").make_file(path, [(0, b"x")], 1)
     assert list(tmp_path.rglob("*")) == [tmp_path / "into"]
 
 
@@ -178,11 +178,11 @@ def test_a_damaged_result_replaces_nothing(remote, relay, tmp_path):
     job = remote.submit(["sh", "-c", "printf weights > model"])
     job.result()
     write(tmp_path, {"into/model": "earlier"})
-    good, bad = (message_class("ReadBlobResponse")(data=data) for data in (b"weights", b"weighty"))
-    relay.on_response["ReadBlob"] = lambda message: message.replace(
+    good, bad = (message_class("ReadFileResponse")(data=data) for data in (b"weights", b"weighty"))
+    relay.on_response["ReadFile"] = lambda message: message.replace(
         good.SerializeToString(), bad.SerializeToString()
     )
     with pytest.raises(trainshed.ServerError, match=hashlib.sha256(b"weights").hexdigest()):
-        job.fetch(tmp_path / "into")
+        job.fetch(tmp_path / "into", overwrite=True)
     assert [path.read_text() for path in (tmp_path / "into").iterdir()] == ["earlier"]
     assert not job.status().results.fetched

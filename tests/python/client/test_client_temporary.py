@@ -31,7 +31,7 @@ KILLER = """
             with scratch_folder() as scratch:
                 (scratch / "large").write_bytes(b"data")
         else:
-            folder.make_file("model", [b"new ", b"weights"])
+            folder.make_file("model", [(0, b"new "), (4, b"weights")], 11)
             folder.make_link("link", "model")
 
     def count_down(frame, event, function):
@@ -75,12 +75,12 @@ def test_a_killed_writer_leaves_a_whole_file_and_nothing_that_the_next_does_not_
     tmp_path, kind
 ):
     folder = Folder(tmp_path)
-    folder.make_file("model", [b"old"])
+    folder.make_file("model", [(0, b"old")], 3)
     strays = set()
     for _ in kills(tmp_path, kind):
         assert (tmp_path / "model").read_bytes() in (b"old", b"new weights")
         strays |= set(os.listdir(tmp_path)) - {"model", "link"}
-        folder.make_file("model", [b"old"])
+        folder.make_file("model", [(0, b"old")], 3)
         folder.make_link("link", "model")
         assert sorted(os.listdir(tmp_path)) == ["link", "model"]
     assert len(strays) == 2, "each path has one temporary name"
@@ -92,7 +92,8 @@ def test_writers_of_one_path_do_not_mix(tmp_path, monkeypatch, nameless):
         monkeypatch.delattr(os, "O_TMPFILE")
 
     def write(number):
-        path = Folder(tmp_path).make_file("model", [bytes([number]) * 10_000] * 10)
+        pieces = [(at, bytes([number]) * 10_000) for at in range(0, 100_000, 10_000)]
+        path = Folder(tmp_path).make_file("model", pieces, 100_000)
         return len(content := path.read_bytes()), len(set(content))
 
     with ThreadPoolExecutor(4) as writers:
