@@ -63,13 +63,12 @@ def test_nothing_of_it_but_the_tracer_reaches_a_job(installed, tree):
     output = installed.cli("run", "--", "env", "-0").stdout.decode()
     variables = dict(entry.split("=", 1) for entry in output.split("\0") if entry)
     assert variables.pop("PATH") == installed.env["PATH"]
-    tracer = variables.pop("LD_PRELOAD")
-    assert tracer == f"{tree}/lib/trainshed/libtrainshed-tracer.so"
+    assert len(re.split("[: ]", variables.pop("LD_PRELOAD"))) == 1
     assert not [name for name in variables if name.startswith(("LD_", "CONDA", "GRPC"))]
     for folder in (tree, CACHE):
         assert not [value for value in variables.values() if str(folder) in value]
     maps = installed.cli("run", "--", "cat", "/proc/self/maps").stdout.decode()
-    assert set(re.findall(f"{re.escape(str(tree))}.*", maps)) == {tracer}
+    assert set(re.findall(f"{re.escape(str(tree))}.*/(.*)", maps)) == {"libtrainshed-tracer.so"}
 
 
 def test_its_guard_needs_only_the_c_library_and_holds_a_job_to_its_cap(installed, tree, gpus):

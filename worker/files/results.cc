@@ -87,7 +87,7 @@ class Sender {
         return blobs_.SendFile(entry, SourceOf(entry),
                                [&](Bytes size) { return chore_.Step(size); });
       });
-      if (IsFatal(sent)) return sent;
+      if (IsFatal(sent) && !chore_.cancelled()) return sent;
       if (sent.ok()) *manifest.add_entries() = std::move(entry);
       if (!sent.ok()) LeaveInFolder(1);
     }

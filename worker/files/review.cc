@@ -38,6 +38,7 @@ class Reviewer {
         writes_(std::move(writes)),
         result_(result),
         words_(absl::StrCat(result.summary(), "\n", absl::StrJoin(result.evidence(), "\n"))) {
+    for (const Write& write : writes_) written_.insert(KeyOf(write.file));
     const auto is_known = [&](int number) { return number >= 0 && number < earlier.files_size(); };
     for (const auto& [number, order] : journal.reads) {
       if (is_known(number)) reads_.emplace(order, &earlier.files(number));
@@ -169,10 +170,10 @@ class Reviewer {
     size_t compared = 0;
     for (const WrittenFile& other : earlier_.files() | std::views::reverse) {
       if (other.directory() || other.size_bytes() != file.size_bytes()) continue;
-      const bool same_path = KeyOf(other) == KeyOf(file);
-      if (!same_path && ++compared > kMostComparisons) continue;
-      const Path before =
-          same_path ? areas_.KeptPathOf(other, earlier_.attempt()) : areas_.PathOf(other);
+      if (KeyOf(other) != KeyOf(file) && ++compared > kMostComparisons) continue;
+      const Path before = written_.contains(KeyOf(other))
+                              ? areas_.KeptPathOf(other, earlier_.attempt())
+                              : areas_.PathOf(other);
       if (HaveSameContent(before, areas_.PathOf(file))) return false;
     }
     return true;
@@ -246,10 +247,8 @@ class Reviewer {
   void UpdateHistory(int attempt, bool saved) {
     WriteHistory& history = review_.history = earlier_;
     history.clear_files();
-    std::set<FileKey> written;
-    for (const Write& write : writes_) written.insert(KeyOf(write.file));
     for (const WrittenFile& file : earlier_.files()) {
-      if (written.contains(KeyOf(file))) continue;
+      if (written_.contains(KeyOf(file))) continue;
       WrittenFile& carried = *history.add_files() = file;
       carried.set_set_aside(set_aside_.contains(KeyOf(file)));
       if (file.under_way() && touched_.Includes(file)) carried.clear_under_way();
@@ -270,6 +269,7 @@ class Reviewer {
   const Areas& areas_;
   const WriteHistory& earlier_;
   std::vector<Write> writes_;
+  std::set<FileKey> written_;
   const v1::AttemptResult& result_;
   // What the attempt's diagnosis quotes.
   const std::string words_;

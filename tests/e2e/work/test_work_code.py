@@ -258,7 +258,7 @@ def test_a_copy_has_what_the_jobs_before_it_wrote_but_keeps_later_edits(shed, ga
 @pytest.mark.parametrize("client", ["cli", "python"])
 def test_a_job_gets_its_submitters_cpus_nice_value_and_limits(shed, client):
     cpu = min(os.sched_getaffinity(0))
-    narrow = ["taskset", "-c", str(cpu), "prlimit", "--cpu=600:", "--nofile=300:400"]
+    narrow = ["taskset", "-c", str(cpu), "prlimit", "--cpu=600:", "--nofile=300:"]
     program = [shed.program] if client == "cli" else PYTHON_CLI
     report = ["bash", "-c", "echo $(nproc) $(nice) $(ulimit -t) $(ulimit -Hn) $(ulimit -Sn)"]
     environment = {k: v for k, v in shed.env.items() if k != "OMP_NUM_THREADS"} | {
@@ -268,8 +268,8 @@ def test_a_job_gets_its_submitters_cpus_nice_value_and_limits(shed, client):
     def said(*command):
         return subprocess.check_output(command, env=environment, cwd=shed.workdir)
 
-    # The first of them starts the server.
-    for prefix in (narrow, [], ["nice", "-n", "3"]):
+    # The first of them starts the server, which could not raise a hard limit of its own.
+    for prefix in (narrow, [], ["nice", "-n", "3", "prlimit", "--nofile=300:400"]):
         assert said(*prefix, *program, "run", "--", *report) == said(*prefix, *report)
     assert shed.json("server", "status")["cpus"] == len(os.sched_getaffinity(0))
 

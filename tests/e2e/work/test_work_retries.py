@@ -119,6 +119,7 @@ GETS_FURTHER = {
     "outside its folder": "n=$(cat ../last.pt); echo x$n > ../last.pt",
     "in numbered folders": "cat step-*/w; mkdir step-$TRAINSHED_ATTEMPT; echo $TRAINSHED_ATTEMPT > step-$TRAINSHED_ATTEMPT/w",
     "through a link": "n=$(cat latest); echo x$n > e$TRAINSHED_ATTEMPT.pt; ln -sf e$TRAINSHED_ATTEMPT.pt latest",
+    "in two equal files": "n=$(cat last.pt); echo $((n + 1)) | tee last.pt > best.pt",
     "in a text file": "n=$(cat state.json); echo x$n > state.json",
 }
 
