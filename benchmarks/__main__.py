@@ -4,7 +4,17 @@ import argparse
 import sys
 from collections.abc import Callable, Iterable
 
-from benchmarks import arrays, guard, kernel, memory, packing, queue_depth, trainer, training
+from benchmarks import (
+    arrays,
+    guard,
+    kernel,
+    large_folder,
+    memory,
+    packing,
+    queue_depth,
+    trainer,
+    training,
+)
 from benchmarks.common import Result
 from benchmarks.race import table as race
 
@@ -23,6 +33,7 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, Callable[[], Iterable[Res
         "lone": training.lone_job,
         "together": training.jobs_together,
         "queue": queue_depth.submit_to_long_queue,
+        "folder": large_folder.submit_and_restart,
         "overshoot": memory.overshoot,
         "packing": packing.undeclared_jobs,
         "arrays": arrays.send_large_array,

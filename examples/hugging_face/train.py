@@ -4,7 +4,6 @@ trainshed run --checkpoint-dir checkpoints -- python train.py
 """
 
 import argparse
-import json
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -16,22 +15,9 @@ from transformers import (
     default_data_collator,
     set_seed,
 )
+from transformers.trainer_utils import get_last_checkpoint
 
 MODEL = "distilbert/distilgpt2"
-
-
-def last_whole_checkpoint(folder: Path) -> str | None:
-    """The Trainer writes its state last, so a save that was cut short has none that can be read.
-
-    `resume_from_checkpoint=True` would pick such a one, and fail.
-    """
-    steps = {}
-    for state in folder.glob("checkpoint-*/trainer_state.json"):
-        try:
-            steps[str(state.parent)] = json.loads(state.read_bytes())["global_step"]
-        except ValueError:
-            continue
-    return max(steps, key=steps.__getitem__, default=None)
 
 
 def main() -> None:
@@ -70,7 +56,7 @@ def main() -> None:
             report_to="none",
         ),
     )
-    checkpoint = last_whole_checkpoint(args.checkpoints)
+    checkpoint = get_last_checkpoint(args.checkpoints)
     print(f"resuming from {checkpoint}" if checkpoint else f"starting from {MODEL}")
     trainer.train(resume_from_checkpoint=checkpoint)
     trainer.save_model(str(args.output))

@@ -96,7 +96,11 @@ class BlobService final : public v1::BlobService::Service {
   absl::Status Read(const grpc::ServerContext& context, const v1::ReadBlobRequest& request,
                     grpc::ServerWriter<v1::ReadBlobResponse>& writer) {
     ASSIGN_OR_RETURN(const Caller caller, Identify(backend_, context));
-    ASSIGN_OR_RETURN(const BlobId id, NameBlob(caller, request.digest()));
+    ASSIGN_OR_RETURN(BlobId id, NameBlob(caller, request.digest()));
+    if (!request.owner().empty()) id.owner = request.owner();
+    if (!caller.MaySee(id.owner)) {
+      return absl::PermissionDeniedError("only an admin may read another user's files");
+    }
     if (caller.attempt) RETURN_IF_ERROR(CheckInUpload(caller.attempt->job, id));
     ASSIGN_OR_RETURN(const Fd file, backend_.blobs->Open(id));
     ASSIGN_OR_RETURN(const Bytes size, FileSize(file));

@@ -96,7 +96,7 @@ def aimed_at(job):
     return {name: {"id": job} for name in by_id} | {
         "SubmitJob": {"spec": {"command": [b"true"], "after": [job]}},
         "OpenChannel": {"job_id": job},
-        "ReadBlob": {"digest": DIGEST},
+        "ReadBlob": {"digest": DIGEST, "owner": "ann"},
         "ReadFile": {"file": secret},
         "AddUser": {"name": "ann"},
         "RevokeUser": {"name": "ann"},
@@ -143,7 +143,7 @@ def test_every_method_refuses_a_caller_without_a_good_token(team, api, anns_job)
 def test_no_method_gives_a_user_anything_of_anothers(team, api, anns_job):
     ben = token_of(team.user("ben"))
     requests = aimed_at(anns_job)
-    admins_own = {"StopServer", "AddUser", "RevokeUser", "ListUsers"}
+    admins_own = {"StopServer", "AddUser", "RevokeUser", "ListUsers", "ReadBlob"}
     expected = dict.fromkeys(requests, Code.NOT_FOUND)
     expected |= dict.fromkeys(WORKERS_OWN | admins_own, Code.PERMISSION_DENIED)
     assert {name: api.code(name, ben, **requests.get(name, {})) for name in expected} == expected
@@ -157,11 +157,13 @@ def test_no_method_gives_a_user_anything_of_anothers(team, api, anns_job):
     server = api.call("GetServer", ben)[0].server
     assert (server.user, server.admin) == ("ben", False)
     assert len(api.call("FindMissingBlobs", ben, digests=[DIGEST])[0].missing) == 1
+    assert api.code("ReadBlob", ben, digest=DIGEST) == Code.NOT_FOUND
     assert api.code("WriteBlob", ben, digest=DIGEST, size_bytes=1, data=b"x") == Code.DATA_LOSS
 
     admin = token_of(team.user("eve", "--admin"))
     assert [job.id for job in api.call("ListJobs", admin)[0].jobs] == [anns_job]
-    assert api.call("ReadFile", admin, **requests["ReadFile"])[0].data == SECRET
+    for name in ("ReadBlob", "ReadFile"):
+        assert api.call(name, admin, **requests[name])[0].data == SECRET
 
 
 def test_a_workers_credential_is_good_for_its_own_attempt_alone(team, api, anns_job):
@@ -172,7 +174,7 @@ def test_a_workers_credential_is_good_for_its_own_attempt_alone(team, api, anns_
     worker = credential_of(team, job)
 
     requests = aimed_at(anns_job)
-    refused = set(api.methods) - WORKERS_OWN - BLOB_METHODS
+    refused = set(api.methods) - WORKERS_OWN - BLOB_METHODS | {"ReadBlob"}
     codes = {name: api.code(name, worker, **requests.get(name, {})) for name in refused}
     assert codes == dict.fromkeys(refused, Code.PERMISSION_DENIED)
     claim = api.call("ClaimAttempt", worker, claimant="another")[0]

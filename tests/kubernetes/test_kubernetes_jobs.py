@@ -20,6 +20,11 @@ pytestmark = [pytest.mark.full, pytest.mark.release_only]
 COUNT = 'cd "$TRAINSHED_CHECKPOINT_DIR"; printf $TRAINSHED_ATTEMPT >> n; echo "saved $(cat n)"'
 
 
+def checkpoint_of(user, job_id, *flags):
+    user.cli("fetch", "--checkpoints", *flags, job_id, "../saved")
+    return (user.workdir / "../saved/n").read_text()
+
+
 def test_a_job_runs_in_its_image_and_its_secrets_stay_out_of_the_cluster(cluster, release, user):
     cluster.add_image("theirs:1", build_libraries(), {"FROM_IMAGE": "yes"})
     (user.workdir / "data").write_text("sent")
@@ -47,6 +52,19 @@ def test_a_job_runs_in_its_image_and_its_secrets_stay_out_of_the_cluster(cluster
     assert user.cli("run", *shell("cat ~/cache")).stdout == b"kept\n"
     user.cli("remove", job_id)
     assert not (release.jobs / job_id).exists()
+
+
+def test_a_failed_job_is_mended_and_resumed_in_another_pod(user):
+    script = user.workdir / "train.sh"
+    script.write_text(f"echo best > best.pt; {COUNT}; exit 3")
+    first = user.wait(user.submit("--", "sh", "train.sh"))
+    assert causes(first) == ["user_error"]
+    assert checkpoint_of(user, first["id"]) == "1"
+    script.write_text(f"cat best.pt; {COUNT}")
+    second = user.cli("resume", first["id"], "--memory=128M").stdout.decode().strip()
+    assert causes(user.wait(second)) == ["none"]
+    assert user.logs(second).stdout == b"best\nsaved 11\n"
+    assert user.cli("remove", first["id"], check=False).returncode == 125
 
 
 def test_a_job_mounts_a_data_folder_that_only_its_pod_has(cluster, tmp_path):
@@ -127,7 +145,7 @@ def test_an_oom_resumes_from_the_checkpoint_in_a_larger_pod(user, killer):
     assert job["state"] == "succeeded"
     assert set(causes(job)[:-1]) == {"host_oom"}
     assert ("OOMKilled" in str(first["evidence"])) == (killer == "kernel")
-    assert first["made_progress"]
+    assert checkpoint_of(user, job_id, "--attempt=1") == "1"
     assert last["host_budget_bytes"] > size * MIB > first["host_budget_bytes"]
     assert b"saved 12" in user.logs(job_id).stdout
 
@@ -160,7 +178,7 @@ def test_a_pod_that_is_taken_away_resumes_from_the_checkpoint(cluster, release, 
     job = user.wait(job_id)
     assert causes(job) == ["worker_lost", "none"]
     assert words in job["attempts"][0]["summary"]
-    assert job["attempts"][0]["made_progress"]
+    assert checkpoint_of(user, job_id, "--attempt=1") in ("1", "1+")
     # Only a drain is sure to leave the job time to save.
     expected = {"evict": [b"1+2"], "kill": [b"12"]}.get(how, [b"12", b"1+2"])
     assert user.logs(job_id).stdout.split()[-1] in expected

@@ -26,12 +26,13 @@ def test_the_stock_trainer_resumes_after_a_kill_in_the_middle_of_a_save(client, 
     os.kill(pid, signal.SIGKILL)
     job.result()
 
-    killed, resumed = job.status().attempts
-    assert (killed.cause, killed.made_progress, resumed.cause) == ("killed", True, "none")
-    printed = job.logs("stdout", attempt=2)
+    killed, *stumbled, resumed = job.status().attempts
+    assert (killed.cause, resumed.made_progress, resumed.cause) == ("killed", True, "none")
+    assert ["without checkpoint-4" in attempt.recovery for attempt in stumbled] in ([], [True])
+    printed = job.logs("stdout", attempt=resumed.number)
     # On a fast disk the second save may have won the race with the kill.
     step = int(re.search(r"resuming from checkpoints/checkpoint-([24])\n", printed)[1])
-    before, after = (re.findall(r"'loss': (\S+)", job.logs("stdout", attempt=n)) for n in (1, 2))
+    before, after = (re.findall(r"'loss': (\S+)", text) for text in (job.logs(attempt=1), printed))
     assert len(after) == 6 - step
     assert after[: 4 - step] == before[step:4]
     state = json.loads((user.workdir / "checkpoints/checkpoint-6/trainer_state.json").read_text())
