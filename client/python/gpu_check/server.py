@@ -89,6 +89,8 @@ class Server:
     def start(self, *flags: str, env: dict[str, str] | None = None, wait: bool = True) -> None:
         """Replaces the server that is running, if one is. Its jobs go on."""
         self.stop()
+        # A start with no flags would take the last one's.
+        (self._home / "server.flags").unlink(missing_ok=True)
         self.cli("server", "start", *flags, env=env)
         self.flags = flags
         if wait and not self.gpus():
