@@ -83,9 +83,9 @@ class Supervisor {
     const bool mine =
         briefing_.granted() && !Exists(spool_ / kLaunchedFile) && !Exists(spool_ / kResultFile);
     AttemptFiles files(&briefing_, &workspace_, log_.get());
-    std::optional<v1::AttemptResult> saved = mine ? std::nullopt : ReadSavedResult();
+    const std::optional<v1::AttemptResult> saved = mine ? std::nullopt : ReadSavedResult();
     v1::AttemptResult result =
-        saved ? *std::move(saved)
+        saved ? *saved
         : mine
             ? RunCommand(files)
             : WorkerLostResult(

@@ -1,6 +1,5 @@
 """An installed tree stands alone."""
 
-import os
 import re
 import subprocess
 import sys

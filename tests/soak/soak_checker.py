@@ -315,7 +315,7 @@ class Checker:
             wanted = self.asked[self.final[attempt.job]["name"]].get("settings")
             for note in attempt.noted("settings"):
                 if note["value"] != wanted:
-                    yield f"{attempt} was submitted with settings {wanted}, and read {note['value']}"
+                    yield f"{attempt} had settings {wanted} at its submit, and read {note['value']}"
 
     def no_work_is_destroyed(self):
         removed = {note["job"] for note in self.all("removed")}
@@ -345,7 +345,7 @@ class Checker:
             for attempt in self.attempts.get(note["job"], []) if "resumes" in note else ():
                 starts = attempt.noted("start")
                 if starts and starts[0]["checkpoint"] < self._last_saved(note["resumes"]):
-                    yield f"{attempt} did not find the checkpoint of job {note['resumes']}, which it resumes"
+                    yield f"{attempt} did not find the checkpoint of job {note['resumes']}"
                 if attempt.told["cause"] == "user_error" and not starts:
                     yield f"{attempt} could not start from job {note['resumes']}"
 

@@ -146,7 +146,7 @@ BREACHES = [
     (8, "was not kept", lambda s: s["final 1"].update(kept=[{"best-1": "2"}])),
     (8, "cannot be fetched", lambda s: s["final 1"].update(checkpoints={})),
     (8, "a plain remove dropped", lambda s: s["final 1"].update(state="failed")),
-    (9, "which it resumes", lambda s: s["ack 2"].update(resumes="1")),
+    (9, "did not find the checkpoint", lambda s: s["ack 2"].update(resumes="1")),
 ]
 
 

@@ -45,7 +45,9 @@ constexpr auto kRules = std::to_array<Rule>({
 
     {kUserError, kRoot,
      R"(its first line ends in CRLF|\$'[^']*\\r': command not found|\^M: bad interpreter)"
-     R"(|env: [^\s\\]+\\r\S*: No such file|unexpected token .\$'\w*\\r')",
+     R"(|env: [^\s\\]+\\r\S*: No such file|unexpected token .\$'\w*\\r')"
+     R"(|cd: \$'[^']*\\r': No such|can't open file '[^']*\\r'|^: invalid option)"
+     R"(|set: Illegal option -$)",
      "A script has Windows line ends (CRLF), which a shell takes for part of its commands",
      "Convert it, with `dos2unix FILE` or `sed -i 's/\\r$//' FILE`."},
     {kUserError, kFatal, R"(\[Errno 24\]|Error: .*Too many open files|received 0 items of ancdata)",
@@ -55,7 +57,8 @@ constexpr auto kRules = std::to_array<Rule>({
     {kUserError, kFatal,
      R"(GatedRepoError|Cannot access gated repo|LocalTokenNotFoundError|\b401 Client Error)"
      R"(|api_key not configured|No API key configured|NoCredentialsError|HTTP Error 401)"
-     R"(|Invalid (?:user token|credentials in Authorization)|trying to access a gated repo)",
+     R"(|Invalid (?:user token|credentials in Authorization)|trying to access a gated repo)"
+     R"(|KeyError: '[A-Z_]+_TOKEN'|KeyError: '[A-Z_]+_API_KEY')",
      "A service wants a token that the job lacks, or does not accept it: {message}",
      "Pass yours with --env NAME, such as --env HF_TOKEN or --env WANDB_API_KEY. A job on another "
      "machine has none of your logins."},

@@ -54,6 +54,7 @@ class WriteFinder {
   std::vector<Write> Finish() && {
     for (const Path& folder : renamed_in_) Scan(folder, /*deep=*/false);
     std::vector<Write> writes;
+    writes.reserve(found_.size());
     for (auto& [path, write] : found_) writes.push_back(std::move(write));
     std::ranges::stable_sort(writes, {}, [](const Write& write) {
       return std::pair(write.journal.order, write.file.modify_time_ns());

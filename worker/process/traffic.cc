@@ -45,7 +45,7 @@ std::set<uint64_t> SocketsOf(const std::vector<ProcessInfo>& processes) {
 template <typename Value>
 Value Take(std::string_view bytes) {
   Value value{};
-  std::memcpy(&value, bytes.data(), std::min(bytes.size(), sizeof value));
+  bytes.copy(reinterpret_cast<char*>(&value), sizeof value);
   return value;
 }
 

@@ -61,11 +61,9 @@ def _take_own_flags(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
         else:
             is_value = len(rest) > 1 and rest[-1].startswith("--") and "=" not in rest[-1]
             is_value = is_value and not takes_no_value(rest[-1])
-            starts_command = word == "--" or not (word.startswith("-") or is_value)
+            starts_command = not (word.startswith("-") or is_value)
             rest.append(word)
-            if starts_command and len(rest) > 1 and rest[0] in ("run", "submit"):
-                rest += words
-            elif word == "--":
+            if word == "--" or (starts_command and len(rest) > 1 and rest[0] in ("run", "submit")):
                 rest += words
     return own, rest
 

@@ -92,7 +92,8 @@ def test_code_that_was_moved_away_is_still_there(shed, held):
     held.submit("--", "./go.sh")
     held.submit(
         *python(
-            "import os; print(*[os.path.join(top, *files) for top, _, files in os.walk('src') if '__' not in top])"
+            "import os; print(*[os.path.join(top, *files) for top, _, files in os.walk('src')"
+            " if '__' not in top])"
         )
     )
     for name in ("src", "conf", "train.py", "go.sh"):
@@ -199,12 +200,8 @@ def test_a_copy_imports_from_the_copy(shed, held, tmp_path, how):
     if how == "pth":
         write(packages, {"__editable__.net.pth": f"{source}\n"})
     if how == "finder":
-        write(
-            packages,
-            {
-                "__editable___net_finder.py": f"MAPPING: dict[str, str] = {{'net': '{source}/net'}}\n"
-            },
-        )
+        mapping = f"MAPPING: dict[str, str] = {{'net': '{source}/net'}}\n"
+        write(packages, {"__editable___net_finder.py": mapping})
     environment = shed.env | ({how: str(source)} if how == "PYTHONPATH" else {})
     command = ["--python", tmp_path / "env", "--", "python", "-c", "import net; print(net.WIDTH)"]
     held.submit("--upload", *command, env=environment)

@@ -1,4 +1,4 @@
-"""Checkpoints and results are the user's: they can be fetched and resumed from, and are not lost."""
+"""Checkpoints and results are the user's, to fetch and to resume from."""
 
 import functools
 import hashlib
@@ -213,7 +213,10 @@ def test_results_are_right_for_swapped_folders_links_times_and_environments(shed
 
 
 def test_a_sparse_result_keeps_its_holes(shed, cli):
-    script = 'cd "$TRAINSHED_OUTPUT_DIR"; echo head > db; truncate -s 1T db; echo tail >> db; truncate -s +1G db'
+    script = """
+        cd "$TRAINSHED_OUTPUT_DIR"
+        echo head > db; truncate -s 1T db; echo tail >> db; truncate -s +1G db
+    """
     job_id = run(shed, *shell(script))["id"]
     cli("fetch", job_id, "got")
     with (shed.workdir / "got/db").open("rb") as db:

@@ -70,7 +70,8 @@ def test_what_an_untraced_program_wrote_is_found_by_its_time(shed, tmp_path):
 
 def test_an_attempt_that_starts_over_gets_an_empty_output_folder(shed):
     script = f"""
-        cd "$TRAINSHED_OUTPUT_DIR"; ls; echo $TRAINSHED_ATTEMPT | tee -a history > only-$TRAINSHED_ATTEMPT
+        cd "$TRAINSHED_OUTPUT_DIR"; ls
+        echo $TRAINSHED_ATTEMPT | tee -a history > only-$TRAINSHED_ATTEMPT
         if {FIRST}; then {CRASH}; fi
     """
     job = run(shed, *shell(script))
@@ -84,7 +85,9 @@ def test_an_attempt_that_starts_over_gets_an_empty_output_folder(shed):
 )
 def test_an_attempt_that_resumes_has_the_earlier_output(shed, saved):
     script = f"""
-        if {FIRST}; then echo 1 > {saved}; echo early > "$TRAINSHED_OUTPUT_DIR/plot.png"; {CRASH}; fi
+        if {FIRST}; then
+            echo 1 > {saved}; echo early > "$TRAINSHED_OUTPUT_DIR/plot.png"; {CRASH}
+        fi
         cat {saved}
     """
     job = run(shed, *shell(script))
@@ -114,11 +117,12 @@ def test_the_copies_of_a_job_that_goes_on_stay_within_the_limit(shed):
     assert "made room" in refusal(shed, "fetch", "--attempt=1", job["id"])
 
 
+# $a is the attempt's number.
 GETS_FURTHER = {
     "in a folder that was not named": "n=$(cat run/last.pt); mkdir -p run; echo x$n > run/last.pt",
     "outside its folder": "n=$(cat ../last.pt); echo x$n > ../last.pt",
-    "in numbered folders": "cat step-*/w; mkdir step-$TRAINSHED_ATTEMPT; echo $TRAINSHED_ATTEMPT > step-$TRAINSHED_ATTEMPT/w",
-    "through a link": "n=$(cat latest); echo x$n > e$TRAINSHED_ATTEMPT.pt; ln -sf e$TRAINSHED_ATTEMPT.pt latest",
+    "in numbered folders": "cat step-*/w; mkdir step-$a; echo $a > step-$a/w",
+    "through a link": "n=$(cat latest); echo x$n > e$a.pt; ln -sf e$a.pt latest",
     "in two equal files": "n=$(cat last.pt); echo $((n + 1)) | tee last.pt > best.pt",
     "in a text file": "n=$(cat state.json); echo x$n > state.json",
 }
@@ -126,25 +130,31 @@ GETS_FURTHER = {
 
 @pytest.mark.parametrize("step", GETS_FURTHER.values(), ids=GETS_FURTHER)
 def test_a_job_that_resumes_and_gets_further_keeps_its_retries(shed, step):
-    job = run(shed, "--retries=1", *shell(f"{step}; [ $TRAINSHED_ATTEMPT = 5 ] || {{ {CRASH}; }}"))
+    job = run(
+        shed, "--retries=1", *shell(f"a=$TRAINSHED_ATTEMPT; {step}; [ $a = 5 ] || {{ {CRASH}; }}")
+    )
     assert causes(job) == ["native_crash"] * 4 + ["none"]
     assert [attempt["made_progress"] for attempt in job["attempts"]] == [False] + [True] * 4
 
 
 GOES_NOWHERE = {
-    "never reads": "echo $TRAINSHED_ATTEMPT > last.pt",
-    "rewrites its arguments": "cat last.pt args.json || echo 1 > last.pt; echo $TRAINSHED_ATTEMPT > args.json",
+    "never reads": "echo $a > last.pt",
+    "rewrites its arguments": "cat last.pt args.json || echo 1 > last.pt; echo $a > args.json",
     "saves the same again": "cat last.pt; echo same > last.pt",
-    "saves a copy": "cat last.ckpt || echo 1 > last.ckpt; cp last.ckpt last-v$TRAINSHED_ATTEMPT.ckpt",
-    "reads the first of numbered copies": "cat last.ckpt || echo 1 > last.ckpt; echo x$TRAINSHED_ATTEMPT > last-v$TRAINSHED_ATTEMPT.ckpt",
-    "reads only a cache": "cat tokens.bin || echo 1 > tokens.bin; echo $TRAINSHED_ATTEMPT > last.pt",
+    "saves a copy": "cat last.ckpt || echo 1 > last.ckpt; cp last.ckpt last-v$a.ckpt",
+    "reads the first copy": "cat last.ckpt || echo 1 > last.ckpt; echo x$a > last-v$a.ckpt",
+    "reads only a cache": "cat tokens.bin || echo 1 > tokens.bin; echo $a > last.pt",
     "adds to a log": "cat last.pt train.log || echo 1 > last.pt; echo more >> train.log",
 }
 
 
 @pytest.mark.parametrize("step", GOES_NOWHERE.values(), ids=GOES_NOWHERE)
 def test_a_job_that_only_repeats_itself_is_given_up(shed, step):
-    job = run(shed, "--checkpoint-dir=out", *shell(f"cd out; exec 2>/dev/null; {step}; {CRASH}"))
+    job = run(
+        shed,
+        "--checkpoint-dir=out",
+        *shell(f"cd out; exec 2>/dev/null; a=$TRAINSHED_ATTEMPT; {step}; {CRASH}"),
+    )
     assert job["state"] == "failed"
     assert len(job["attempts"]) <= 3
     assert "same way twice" in job["attempts"][-1]["recovery"]
@@ -162,7 +172,8 @@ SAVER = """
     layout, dies_in, dies_at = sys.argv[1], sys.argv[2], sys.argv[3]
     def parts(epoch):
         return {"files": [f"ckpt/{epoch}.pkl"], "one": ["ckpt/last.pkl"],
-                "folders": [f"ckpt/checkpoint-{epoch}/{name}" for name in ("model", "state")]}[layout]
+                "folders": [f"ckpt/checkpoint-{epoch}/{name}" for name in ("model", "state")]
+                }[layout]
     def maybe_die(epoch, moment):
         if f"{os.environ['TRAINSHED_ATTEMPT']}:{epoch}" in dies_in and moment == dies_at:
             os.kill(os.getpid(), signal.SIGKILL)

@@ -49,7 +49,7 @@ const char* library = nullptr;
   Text place;
   for (std::string_view rest = search_path == nullptr ? "/bin:/usr/bin" : search_path;
        !rest.empty();) {
-    const std::string_view folder(rest.data(), std::min(rest.find(':'), rest.size()));
+    const std::string_view folder = Prefix(rest, rest.find(':'));
     rest.remove_prefix(std::min(folder.size() + 1, rest.size()));
     place.Cut(0);
     if (InspectProgram(place.Add(folder).Add("/").Add(name).c_str())) return;

@@ -60,7 +60,7 @@ bool Text::SetToResolved(int folder, std::string_view path) {
   }
   if (size_ == 1) Cut(0);
   for (path.remove_prefix(start.size()); !path.empty();) {
-    const std::string_view part(path.data(), std::min(path.find('/'), path.size()));
+    const std::string_view part = Prefix(path, path.find('/'));
     path.remove_prefix(std::min(part.size() + 1, path.size()));
     if (part == "..") {
       Cut(std::max<size_t>(BeforeLastPart(view()).size(), 1) - 1);
@@ -103,7 +103,7 @@ void RawMakeFolders(std::string_view path, bool parents_only) {
   for (size_t end = 1; end <= path.size(); ++end) {
     if (end == path.size() ? parents_only : path[end] != '/') continue;
     parent.Cut(0);
-    syscall(SYS_mkdirat, AT_FDCWD, parent.Add({path.data(), end}).c_str(), 0700);
+    syscall(SYS_mkdirat, AT_FDCWD, parent.Add(Prefix(path, end)).c_str(), 0700);
   }
 }
 
@@ -114,7 +114,7 @@ std::string_view LastPart(std::string_view path) {
 }
 
 std::string_view BeforeLastPart(std::string_view path) {
-  return {path.data(), static_cast<size_t>(LastPart(path).data() - path.data())};
+  return Prefix(path, static_cast<size_t>(LastPart(path).begin() - path.begin()));
 }
 
 int64_t FileClockNow() {

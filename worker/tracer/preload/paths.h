@@ -64,6 +64,12 @@ void RawMakeFolders(std::string_view path, bool parents_only);
 std::string_view LastPart(std::string_view path);
 std::string_view BeforeLastPart(std::string_view path);
 
+// At most `size` characters. substr() would need the C++ runtime, to throw.
+inline std::string_view Prefix(std::string_view text, size_t size) {
+  if (size < text.size()) text.remove_suffix(text.size() - size);
+  return text;
+}
+
 inline int64_t Nanoseconds(const timespec& time) {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }

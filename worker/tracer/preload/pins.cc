@@ -34,7 +34,7 @@ Pin* FindPin(int folder, std::string_view path, Text& buffer) {
 }
 
 [[gnu::noinline]] bool HasSubmittedContent(const Pin& pin) {
-  const RawFile file(AT_FDCWD, PathOf(pin).data(), O_RDONLY | O_NONBLOCK);
+  const RawFile file(AT_FDCWD, CPathOf(pin), O_RDONLY | O_NONBLOCK);
   PathBuffer buffer;
   for (std::string_view rest = ContentOf(pin); !rest.empty();) {
     const std::string_view piece = file.Read(pin.size - std::ssize(rest), buffer);
@@ -64,7 +64,7 @@ Pin* FindPin(int folder, std::string_view path, Text& buffer) {
 // Whether the real file is no longer what the job must see.
 bool HasChanged(Pin& pin) {
   struct stat info{};
-  const bool exists = RawStat(AT_FDCWD, PathOf(pin).data(), info);
+  const bool exists = RawStat(AT_FDCWD, CPathOf(pin), info);
   if (pin.kind == Pin::kFolder) return !exists || !S_ISDIR(info.st_mode);
   const int64_t changed = exists ? Nanoseconds(info.st_ctim) : FileClockNow();
   if (exists && S_ISREG(info.st_mode) && info.st_size == pin.size) {
@@ -124,12 +124,12 @@ bool IsOwnScript(const Pin& pin) {
     return nullptr;
   }
   Text source;
-  source.Add(parent).Add({name.data(), name.find('.')}).Add(".py");
+  source.Add(parent).Add(Prefix(name, name.find('.'))).Add(".py");
   return FindPin(folder, source.view(), buffer);
 }
 
 [[gnu::noinline]] void SaveEdit(const Pin& pin, Text& copy) {
-  const RawFile edit(AT_FDCWD, PathOf(pin).data(), O_RDONLY | O_NONBLOCK);
+  const RawFile edit(AT_FDCWD, CPathOf(pin), O_RDONLY | O_NONBLOCK);
   if (!edit) return;
   copy.Cut(0);
   RawMakeFolders(copy.Add(Table()->edits.data()).Add(PathOf(pin)).view(), /*parents_only=*/true);
@@ -165,7 +165,7 @@ const char* PathToOpen(int folder, const char* path, Text& buffer) {
   struct stat text{};
   if (source == nullptr || !RawStat(folder, path, bytecode)) return path;
   // Python itself compares only the size and the second, which a quick edit leaves the same.
-  const bool fits = !HasChanged(*source) && RawStat(AT_FDCWD, PathOf(*source).data(), text) &&
+  const bool fits = !HasChanged(*source) && RawStat(AT_FDCWD, CPathOf(*source), text) &&
                     Nanoseconds(text.st_ctim) < Nanoseconds(bytecode.st_mtim);
   return fits ? path : "/dev/null";
 }
@@ -217,7 +217,8 @@ const Pin* NextMissingPin(int folder, size_t& index) {
     const std::string_view name = LastPart(PathOf(*pin));
     struct stat info{};
     if (name.size() + prefix.view().size() != pin->path_size || pin->released != 0 ||
-        RawStat(folder, name.data(), info, AT_SYMLINK_NOFOLLOW) || !HasChanged(*pin)) {
+        RawStat(folder, CPathOf(*pin) + prefix.view().size(), info, AT_SYMLINK_NOFOLLOW) ||
+        !HasChanged(*pin)) {
       continue;
     }
     index = pin - Pins().data() + 1;

@@ -44,9 +44,11 @@ std::span<EarlierFile> EarlierFiles() {
   return {reinterpret_cast<EarlierFile*>(Pins().data() + table->pin_count), table->earlier_count};
 }
 
-std::string_view PathOf(const Pin& pin) {
-  return {reinterpret_cast<const char*>(table) + pin.path_offset, pin.path_size};
+const char* CPathOf(const Pin& pin) {
+  return reinterpret_cast<const char*>(table) + pin.path_offset;
 }
+
+std::string_view PathOf(const Pin& pin) { return {CPathOf(pin), pin.path_size}; }
 
 std::string_view ContentOf(const Pin& pin) {
   return {reinterpret_cast<const char*>(table) + pin.path_offset + pin.path_size + 1,

@@ -14,8 +14,9 @@ const char* TablePath();
 
 std::span<Pin> Pins();
 std::span<EarlierFile> EarlierFiles();
-// It ends with a NUL.
 std::string_view PathOf(const Pin& pin);
+// The same, for a system call.
+const char* CPathOf(const Pin& pin);
 std::string_view ContentOf(const Pin& pin);
 
 // For flags that other processes set too. Returns whether it was set already.
