@@ -119,11 +119,11 @@ def test_devices_the_queue_and_a_job_that_recovers(page, shed, gpus, gate):
         "Attempt 1: native_crash",
         "Attempt 2: running",
     ]
-    # Four of its six GiB.
+    # Four GiB and half a one for its context, of six.
     shares = "node.querySelector('.used-area').getBBox().height / "
     shares += "node.querySelector('.budget-area').getBBox().height"
-    wait_until(lambda: 0.66 < page.each("#memory-1 .lane", shares)[1] < 0.72)
-    assert "SIGABRT" in page.text("#attempts")
+    wait_until(lambda: 0.73 < page.each("#memory-1 .lane", shares)[1] < 0.78)
+    assert all(words in page.text("#attempts") for words in ("SIGABRT", "Its files are kept"))
     page.look("job")
     page.click("button[name=family][value=weight]")
     page.wait_for("#curves h2", "Weight")
@@ -140,7 +140,7 @@ def test_devices_the_queue_and_a_job_that_recovers(page, shed, gpus, gate):
     page.wait_for(".device", "compositor 1.5 GiB")
     block = f".device:last-child .tenant[data-key='{large}']"
     shares = page.each(f"{block}, {block} > *", "node.offsetWidth / node.parentNode.clientWidth")
-    assert shares == pytest.approx([14 / 24, 11.125 / 14], abs=0.02)
+    assert shares == pytest.approx([14 / 24, 11.5 / 14], abs=0.02)
     page.look("overview")
 
     page.click(f"#ended a[href='#job={failed}']")
