@@ -179,11 +179,47 @@ class Reviewer {
     return true;
   }
 
+  // Whether the file is one of many items, which this attempt took for done since it was there.
+  bool IsPassedOverItem(const WrittenFile& file) const {
+    if (!file.torn() || review_.made_progress || file.area() == v1::FILE_AREA_CHECKPOINTS ||
+        IsNamedAsCheckpoint(file.path()) || written_.contains(KeyOf(file))) {
+      return false;
+    }
+    if (std::ranges::any_of(reads_,
+                            [&](const auto& read) { return AreSiblings(*read.second, file); }))
+      return false;
+    bool follows_others = false;
+    for (const WrittenFile& other : earlier_.files()) {
+      if (other.torn() || other.attempt() != file.attempt() || !AreSiblings(other, file)) continue;
+      if (written_.contains(KeyOf(other))) return false;
+      follows_others = true;
+    }
+    const auto later = std::ranges::count_if(
+        writes_, [&](const Write& write) { return AreSiblings(write.file, file); });
+    const bool was_looked_at = std::ranges::count(looked_at_, &file) > 0;
+    // A script that looks for a free name for its one file has passed nothing over.
+    return follows_others ? later > 0 || was_looked_at : later > 1 && was_looked_at;
+  }
+
+  // Whether an earlier attempt was writing the file, and this one has done nothing in its place.
+  bool IsUnfinished(const WrittenFile& file) const {
+    if (!file.under_way()) return false;
+    const Path name = Path(file.path()).filename();
+    // Each run may have a folder of its own, with a random name.
+    const bool replaced =
+        touched_.Includes(file) || std::ranges::any_of(writes_, [&](const Write& write) {
+          return Path(write.file.path()).filename() == name;
+        });
+    return !replaced || IsPassedOverItem(file);
+  }
+
   void FindSkipped(bool saved) {
     for (const WrittenFile& file : earlier_.files()) {
       // Outside the job's folders it may be a library's scratch file, which real work outweighs.
-      if (saved && file.area() == v1::FILE_AREA_UNSPECIFIED) continue;
-      if (file.under_way() && !touched_.Includes(file)) review_.skipped = file.path();
+      const bool is_outweighed = saved && file.area() == v1::FILE_AREA_UNSPECIFIED;
+      if (IsUnfinished(file) && (!is_outweighed || IsPassedOverItem(file))) {
+        review_.skipped = file.path();
+      }
     }
   }
 
@@ -251,7 +287,7 @@ class Reviewer {
       if (written_.contains(KeyOf(file))) continue;
       WrittenFile& carried = *history.add_files() = file;
       carried.set_set_aside(set_aside_.contains(KeyOf(file)));
-      if (file.under_way() && touched_.Includes(file)) carried.clear_under_way();
+      carried.set_under_way(IsUnfinished(file));
     }
     for (Write& write : writes_) *history.add_files() = std::move(write.file);
     history.set_attempt(attempt);

@@ -60,6 +60,15 @@ std::string SeriesOf(const WrittenFile& file) {
   return absl::StrCat(file.area(), "/", WithoutNumbers(file.path()));
 }
 
+bool AreSiblings(const WrittenFile& one, const WrittenFile& other) {
+  if (one.area() != other.area() || one.directory() || other.directory()) return false;
+  const Path first = one.path();
+  const Path second = other.path();
+  if (first.parent_path() == second.parent_path()) return first.extension() == second.extension();
+  return first.filename() == second.filename() &&
+         first.parent_path().parent_path() == second.parent_path().parent_path();
+}
+
 std::string SaveFolderOf(const WrittenFile& file) {
   const std::string path =
       file.directory() ? file.path() : Path(file.path()).parent_path().native();

@@ -19,6 +19,9 @@ bool IsReport(const WrittenFile& file);
 // The path with its numbers left out: equal for step-100/model.pt and step-200/model.pt.
 std::string SeriesOf(const WrittenFile& file);
 
+// Whether both could be items of one loop: a/1.npy and a/2.npy, or a/out.json and b/out.json.
+bool AreSiblings(const WrittenFile& one, const WrittenFile& other);
+
 // The numbered folder, such as checkpoint-500, that holds all of one save and this file. It may be
 // the file itself. Empty if there is none.
 std::string SaveFolderOf(const WrittenFile& file);

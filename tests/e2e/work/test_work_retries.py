@@ -267,6 +267,62 @@ def test_a_retry_that_skips_unfinished_work_is_no_success(shed, step):
     assert "neither read nor wrote data." in job["summary"]
 
 
+ITEMS = """
+    import glob, os, pathlib, sys
+    pattern, is_done, *dies_in = sys.argv[1:]
+    attempt = int(os.environ["TRAINSHED_ATTEMPT"])
+    listed = glob.glob(pattern.format("*"))
+    for item in "abcdef":
+        path = pathlib.Path(pattern.format(item))
+        if {"exists": path.exists, "listed": lambda: str(path) in listed, "no": bool}[is_done]():
+            continue
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w") as file:
+            if f"{item}{attempt}" in dies_in:
+                os.abort()
+            file.write("whole")
+"""
+
+
+@pytest.mark.parametrize(
+    ("pattern", "is_done", "dies_in"),
+    [
+        ("out/{}.npy", "exists", "c1"),
+        ("out/{}.npy", "exists", "a1"),
+        ("out/{}.npy", "exists", "f1"),
+        ("out/{}.npy", "listed", "c1"),
+        ("out/{}/result.json", "exists", "c1"),
+        ("../out/{}.npy", "exists", "c1"),
+    ],
+)
+def test_a_retry_that_passes_over_a_half_written_item_is_no_success(
+    shed, pattern, is_done, dies_in
+):
+    job = run(shed, *python(ITEMS, pattern, is_done, dies_in))
+    assert causes(job) == ["native_crash"] * 2
+    assert pattern.format(dies_in[0]).removeprefix("..") in job["summary"]
+
+
+def test_a_retry_that_does_every_item_again_succeeds(shed):
+    assert causes(run(shed, *python(ITEMS, "out/{}.npy", "no", "c1"))) == ["native_crash", "none"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "runs/$(FIRST && echo brave-sky || echo calm-sea)/metrics.csv",
+        "runs/$(date +%s%N)/metrics.csv",
+        "runs/$([ -e runs/1.csv ] && echo 2 || echo 1).csv",
+    ],
+)
+def test_a_retry_that_starts_over_under_another_name_succeeds(shed, name):
+    script = f"""
+        file={name.replace("FIRST", FIRST)}; mkdir -p $(dirname $file)
+        exec 3> $file; echo 1,2 >&3; if {FIRST}; then {CRASH}; fi
+    """
+    assert causes(run(shed, *shell(script))) == ["native_crash", "none"]
+
+
 def test_a_success_says_that_it_took_several_attempts(shed):
     job_id = shed.submit(*shell(f"[ -e tried ] && exit 0; echo yes > tried; {CRASH}"))
     assert b"attempt 2, after native_crash" in shed.cli("wait", job_id).stderr
