@@ -200,7 +200,9 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
   // It has got further than those before it, so it has not failed as they did.
   if (review.first_to_save && !result.signature().empty()) *result.mutable_signature() += " saved";
   // Two kills from outside are alike by chance, and a job with a save has work to go on with.
-  if (result.cause() == v1::CAUSE_KILLED && review.resumed) result.clear_signature();
+  if (result.cause() == v1::CAUSE_KILLED && std::ranges::any_of(history_.files(), IsSave)) {
+    result.clear_signature();
+  }
   if (review.resumed) RestoreOutput(workspace_.folders, history_, chore).IgnoreError();
   if (!review.torn.empty()) result.set_set_aside(Printable(review.torn));
   const bool stumbled =

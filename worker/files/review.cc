@@ -236,7 +236,7 @@ class Reviewer {
     const WrittenFile* newest = nullptr;
     for (const WrittenFile& file : earlier_.files()) {
       if (file.torn() && is_named(file) && !RE2::PartialMatch(words_, *kInTheWay)) return &file;
-      const bool is_checkpoint = IsSave(file) && (!IsReport(file) || !SaveFolderOf(file).empty());
+      const bool is_checkpoint = (IsSave(file) && !IsReport(file)) || !SaveFolderOf(file).empty();
       if (is_checkpoint &&
           (newest == nullptr || file.modify_time_ns() >= newest->modify_time_ns())) {
         newest = &file;

@@ -79,11 +79,14 @@ def kill_after_saves(descendants, folder, saves, delay):
                 os.kill(pid, signal.SIGKILL)
 
 
-@pytest.mark.parametrize("flags", [[], ["--checkpoint-dir=checkpoints"]])
+# With the second, the first kill comes as the first save begins.
+@pytest.mark.parametrize(
+    ("flags", "seed"), [([], SEED), (["--checkpoint-dir=checkpoints"], SEED + 2)]
+)
 def test_a_script_that_resumes_ends_with_the_same_weights(
-    team, ann, descendants, undisturbed, flags
+    team, ann, descendants, undisturbed, flags, seed
 ):
-    dice = random.Random(SEED)
+    dice = random.Random(seed)
     job_id = submit(ann, *flags, arguments=["--resume"])
     for delay in dice.sample([0, dice.uniform(0, 0.01), dice.uniform(0, 0.15)], 3):
         kill_after_saves(

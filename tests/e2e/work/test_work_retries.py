@@ -167,6 +167,19 @@ def test_kills_from_outside_use_up_retries_but_are_not_one_failure(shed):
     assert causes(run(shed, *shell(script))) == ["killed", "killed", "none"]
 
 
+def test_a_job_that_was_killed_before_it_could_resume_keeps_its_retries(shed):
+    script = "echo 1 > epoch-$TRAINSHED_ATTEMPT.pt; [ $TRAINSHED_ATTEMPT = 3 ] || kill -9 $$"
+    assert causes(run(shed, *shell(script))) == ["killed", "killed", "none"]
+
+
+def test_a_first_save_that_holds_only_its_settings_is_set_aside(shed):
+    script = f"""
+        [ -d checkpoint-5 ] && exec cat checkpoint-5/model.bin
+        mkdir checkpoint-5; echo {{}} > checkpoint-5/config.json; if {FIRST}; then {CRASH}; fi
+    """
+    assert causes(run(shed, *shell(script))) == ["native_crash", "user_error", "none"]
+
+
 SAVER = """
     import os, pathlib, pickle, signal, sys
     layout, dies_in, dies_at = sys.argv[1], sys.argv[2], sys.argv[3]
