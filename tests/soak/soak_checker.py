@@ -322,8 +322,11 @@ class Checker:
         for job, final in self.final.items():
             attempts = self.attempts[job]
             writers = [attempt for attempt in attempts if attempt.noted("wrote")]
-            for attempt in writers[:-1]:
-                if final["kept"][attempt.number - 1].get(f"best-{job}") != str(attempt.number):
+            for attempt, kept in zip(attempts[:-1], final["kept"], strict=True):
+                if kept is None and not self._may_make_room(attempt):
+                    yield f"the kept files of {attempt} are gone"
+                model = (kept or {}).get(f"best-{job}")
+                if attempt in writers[:-1] and model != str(attempt.number):
                     yield f"a retry wrote over the model of {attempt}, and it was not kept"
             saved = self._last_saved(job)
             if saved and int(final["checkpoints"].get("saves", 0)) < saved:
@@ -334,6 +337,15 @@ class Checker:
                 and not (final["state"] == "succeeded" and final["results"])
             ):
                 yield f"a plain remove dropped the checkpoint of job {job}"
+
+    def _may_make_room(self, attempt):
+        """Whether a later attempt went on from its checkpoint, and the disk was full after it."""
+        later = self.attempts[attempt.job][attempt.number :]
+        # A kill can fall between a save and its note, so what was found afterwards counts.
+        began = attempt.most("start", "checkpoint")
+        last = int(self.final[attempt.job]["checkpoints"].get("saves", 0))
+        went_on = any(began < one.most("start", "checkpoint") < last for one in later)
+        return went_on and any(self.met(one, "fill disk") for one in later)
 
     def _last_saved(self, job):
         return max(

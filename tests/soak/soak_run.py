@@ -41,6 +41,14 @@ def _read(paths):
     return {path.name: path.read_text() for path in paths}
 
 
+def _read_kept(job, attempt, folder):
+    """None if the copy is gone, which the checker then judges."""
+    try:
+        return _read(job.fetch(folder / str(attempt), attempt=attempt))
+    except trainshed.NotFound:
+        return None
+
+
 def _flags(options):
     for name, value in options.items():
         flag = "--" + name.replace("_", "-")
@@ -245,10 +253,7 @@ class Soak:
             job = self._client.job(status.id)
             folder = self._history.path.with_name("fetched") / job.id
             logs = [job.logs("stdout", attempt=attempt.number) for attempt in status.attempts]
-            kept = [
-                _read(job.fetch(folder / str(one.number), attempt=one.number))
-                for one in status.attempts[:-1]
-            ]
+            kept = [_read_kept(job, one.number, folder) for one in status.attempts[:-1]]
             self._note(
                 "final",
                 **_describe(status),

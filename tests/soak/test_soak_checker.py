@@ -69,6 +69,7 @@ class Story:
         client("final 1", "final", **one, **ended, attempts=attempts, logs=logs, results={})
         self["final 1"]["results"]["result"] = "1"
         client("final 2", "final", **two, **ended, attempts=[self.second], logs=[""], results={})
+        self["final 2"]["kept"] = []
         client("remove 1", "removed", job="1")
         client("drained", "drained", charged={"host": 0})
 
@@ -144,6 +145,7 @@ BREACHES = [
     (6, "were given out", lambda s: s.repeat("exit 1.2", after="start 2.1", event="daemon")),
     (7, "and read 5", lambda s: s["read 1.1"].update(value=5)),
     (8, "was not kept", lambda s: s["final 1"].update(kept=[{"best-1": "2"}])),
+    (8, "are gone", lambda s: s["final 1"].update(kept=[None])),
     (8, "cannot be fetched", lambda s: s["final 1"].update(checkpoints={})),
     (8, "a plain remove dropped", lambda s: s["final 1"].update(state="failed")),
     (9, "did not find the checkpoint", lambda s: s["ack 2"].update(resumes="1")),
@@ -169,6 +171,19 @@ def test_a_fault_excuses_only_its_own_victim():
     assert [promise for promise, _ in story.breaches()] == [3]
     story["fault"].update(attempt=1)
     assert story.breaches() == []
+
+
+@pytest.mark.parametrize("went_on", [False, True])
+@pytest.mark.parametrize("disk_full", [False, True])
+def test_kept_files_may_go_only_for_room_and_after_progress(went_on, disk_full):
+    story = Story()
+    del story.notes["write 1.1"]
+    story["final 1"].update(kept=[None], checkpoints={"saves": "2" if went_on else "1"})
+    if disk_full:
+        story.add("full", "fault", "fill disk", time=10)
+        story.add("room", "fault", "over", of="fill disk", time=11)
+    gone = [(8, "the kept files of attempt 1.1 are gone")]
+    assert story.breaches() == ([] if went_on and disk_full else gone)
 
 
 JOB_NOTE = '{"by":"job","event":"daemon"}\n'
