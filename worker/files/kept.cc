@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <optional>
 #include <ranges>
 #include <set>
 
@@ -50,14 +51,14 @@ absl::Status Copy(const Path& from, const Path& to,
   return status;
 }
 
-Bytes DiskUse(const Path& folder) {
+Bytes DiskUse(const Path& folder, const std::set<Path>& left_out = {}) {
   Bytes total = 0;
   std::set<ino_t> counted;
   WalkFolder(
       folder,
-      [&](const std::string&, const struct stat& info) {
+      [&](const std::string& path, const struct stat& info) {
         if (S_ISREG(info.st_mode) && counted.insert(info.st_ino).second) total += SizeOnDisk(info);
-        return true;
+        return !left_out.contains(folder / path);
       },
       [](const std::string&, const absl::Status&) {});
   return total;
@@ -120,7 +121,7 @@ class Keeper {
     }
     const Bytes size = SizeOnDisk(info);
     while (used_ + size > limit_) {
-      if (DropSuperseded()) continue;
+      if (DropSuperseded(used_ + size - limit_)) continue;
       return absl::ResourceExhaustedError(absl::StrCat(
           Printable(file.path()), " would pass the server's --max-kept of ", FormatSize(limit_)));
     }
@@ -134,7 +135,7 @@ class Keeper {
   absl::Status TakeRoom(const WrittenFile& file, Bytes size) {
     while (size > may_take_) {
       const Bytes before = FreeSpace();
-      if (!DropSuperseded()) {
+      if (!DropSuperseded(size - may_take_)) {
         return absl::ResourceExhaustedError(absl::StrCat(
             Printable(file.path()), " would take over half of the server's free disk"));
       }
@@ -144,8 +145,15 @@ class Keeper {
     return chore_.Step(size);
   }
 
-  bool DropSuperseded() {
-    if (superseded_.empty()) return false;
+  // Drops the oldest superseded copy, unless all of them together would free less than is lacking.
+  bool DropSuperseded(Bytes lacking) {
+    if (!droppable_.has_value()) {
+      std::set<Path> copies;
+      for (const int attempt : superseded_) copies.insert(folders_.attempt(attempt));
+      droppable_ = DiskUse(folders_.attempts()) - DiskUse(folders_.attempts(), copies);
+    }
+    if (superseded_.empty() || *droppable_ < lacking) return false;
+    droppable_.reset();
     RemoveTree(folders_.attempt(superseded_.extract(superseded_.begin()).value())).IgnoreError();
     used_ = DiskUse(folders_.attempts());
     return true;
@@ -157,6 +165,8 @@ class Keeper {
   const Bytes limit_;
   Chore& chore_;
   std::set<int> superseded_;
+  // What the superseded copies alone take. It is remembered, as many files in a row may not fit.
+  std::optional<Bytes> droppable_;
   Bytes used_ = 0;
   Bytes may_take_ = 0;
   Kept kept_;

@@ -117,6 +117,21 @@ def test_the_copies_of_a_job_that_goes_on_stay_within_the_limit(shed):
     assert "made room" in refusal(shed, "fetch", "--attempt=1", job["id"])
 
 
+@pytest.mark.parametrize("flags", [["--max-kept=1M"], []], ids=["the limit", "the disk"])
+def test_no_copy_is_dropped_for_a_file_that_would_still_not_fit(mounted_shed, flags):
+    shed = mounted_shed('mount -t tmpfs -o size=128m,mode=700 tmpfs "$TRAINSHED_HOME"')
+    shed.start(*flags)
+    script = f"""
+        echo "of attempt $TRAINSHED_ATTEMPT" > best.pt
+        cd "$TRAINSHED_CHECKPOINT_DIR"; cat last 2>&1 >/dev/null
+        head -c {50 * MIB} /dev/urandom > last; [ $TRAINSHED_ATTEMPT = 3 ] || {{ {CRASH}; }}
+    """
+    job = run(shed, *shell(script))
+    assert causes(job) == ["native_crash"] * 2 + ["none"]
+    assert job["attempts"][1]["made_progress"]
+    assert fetched(shed, job["id"], "--attempt=1") == {"best.pt": "of attempt 1"}
+
+
 # $a is the attempt's number.
 GETS_FURTHER = {
     "in a folder that was not named": "n=$(cat run/last.pt); mkdir -p run; echo x$n > run/last.pt",
