@@ -3,6 +3,8 @@
 Its allocators are real, but its kernels compute nothing: this shows memory, and never a result.
 """
 
+import os
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -144,8 +146,13 @@ def test_cudnn_benchmark_tries_what_is_free_and_that_is_not_learned(shed, card, 
     assert last <= use["peak_bytes"] < 8 * GIB
 
 
-def test_a_search_for_a_batch_size_is_refused_promptly_and_learns_the_size_it_chose(shed, card):
-    start_holding(shed, "1G", "--gpu-memory=51G")
+@pytest.mark.parametrize("context_is_read", [True, False])
+def test_a_search_for_a_batch_size_is_refused_promptly_and_learns_the_size_it_chose(
+    shed, card, descendants, context_is_read
+):
+    # The headroom covers a context until the driver's figures show it. This neighbour leaves
+    # 27.75 GiB, where 27 blocks fit with the context and 28 do not fit without it.
+    start_holding(shed, "1G", "--gpu-memory=51.25G")
     search = script("""
         from accelerate.utils import find_executable_batch_size
 
@@ -154,11 +161,26 @@ def test_a_search_for_a_batch_size_is_refused_promptly_and_learns_the_size_it_ch
             blocks = [torch.empty(GIB, dtype=torch.uint8, device="cuda") for _ in range(size)]
             print(size)
 
+        print("imported")
+        wait("touch")
+        take(1 / 1024)
+        torch.cuda.empty_cache()
+        wait("search")
         run()
     """)
-    job = shed.wait(shed.submit(*search))
+    job_id = shed.submit(*search)
+    shed.wait_for_output(job_id, "imported")
+    if not context_is_read:
+        # Not the driver itself, which PyTorch also asks when it runs out of memory.
+        (probe,) = (pid for pid, line in descendants.alive().items() if "gpu-probe" in line)
+        os.kill(probe, signal.SIGSTOP)
+    make(shed, "touch")
+    if context_is_read:
+        shed.wait_for(job_id, lambda job: gpu_of(job)["used_bytes"] >= card.context)
+    make(shed, "search")
+    job = shed.wait(job_id)
     assert causes(job) == ["none"]
-    assert shed.logs(job["id"]).stdout == b"25\n"
+    assert shed.logs(job_id).stdout == b"imported\n25\n"
     assert card.peak() > 27 * GIB
     assert 25 * GIB <= gpu_of(job)["peak_bytes"] < 26 * GIB
 
