@@ -71,7 +71,9 @@ void Device::Report(Tenant& tenant, Bytes used, Bytes peak, absl::Time now) {
     usage.plateau = usage.peak;
     usage.plateau_since = now;
   }
-  usage.settled = now - usage.plateau_since >= tenant.job->request.settle_time;
+  // Only the driver's figures show a job's contexts, so a GPU must have been read at this size.
+  const bool seen = !is_gpu() || reading_.taken >= usage.plateau_since;
+  usage.settled = seen && now - usage.plateau_since >= tenant.job->request.settle_time;
   usage.at_work = usage.at_work || usage.settled || now - usage.plateau_since >= kSlowestTrial;
 }
 

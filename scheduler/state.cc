@@ -52,7 +52,7 @@ Appetite State::GpuAppetite(const Job& job, DeviceKind kind) const {
     if (device.kind() != kind) continue;
     for (const Tenant& tenant : device.tenants()) {
       if (tenant.usage.settled && tenant.job->request.profile_key == job.request.profile_key) {
-        appetite.like_peak = std::max(appetite.like_peak.value_or(0), tenant.usage.peak);
+        appetite.like_peak = std::max(appetite.like_peak.value_or(0), tenant.Need());
       }
     }
   }

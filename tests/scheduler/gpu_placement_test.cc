@@ -123,6 +123,25 @@ TEST_F(GpuTest, AJobThatHasNotTouchedItsGpuHasNotSettled) {
   EXPECT_LT(BudgetOf(job), GiB(3) + MiB(256));
 }
 
+TEST_F(GpuTest, AJobSettlesOnlyOnceTheDriverHasShownItsContext) {
+  Card& card = AddGpu("a", GiB(16));
+  const JobId job = Submit(Undeclared("sweep"));
+  const Bytes generous = BudgetOf(job);
+  Pass(absl::Seconds(1));
+  Tell(job, {GiB(3), GiB(3)});
+  Pass(absl::Seconds(20));
+  Tell(job, {GiB(3), GiB(3)});
+  EXPECT_EQ(BudgetOf(job), generous);
+
+  const Bytes with_context = GiB(3) + MiB(520);
+  card.jobs[job] = with_context;
+  Read();
+  Tell(job, {GiB(3), GiB(3)});
+  EXPECT_LT(BudgetOf(job), generous);
+  EXPECT_GT(BudgetOf(job), with_context);
+  EXPECT_GT(BudgetOf(Submit(Undeclared("sweep"))), with_context);
+}
+
 TEST_F(GpuTest, ASweepLearnsFromItsFirstRunBeforeThatEnds) {
   AddGpu("a", GiB(16));
   std::vector<JobId> sweep(12);
