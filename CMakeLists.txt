@@ -20,6 +20,13 @@ find_package(OpenSSL REQUIRED)
 find_package(CLI11 CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
 
+# cpp-httplib is one header whose classes depend on these settings, so all its users must agree on
+# them. Browsers put all of a host's cookies on one line.
+add_library(httplib INTERFACE)
+target_compile_definitions(httplib INTERFACE CPPHTTPLIB_OPENSSL_SUPPORT
+                                             CPPHTTPLIB_HEADER_MAX_LENGTH=32768)
+target_link_libraries(httplib INTERFACE OpenSSL::SSL)
+
 include(cmake/Targets.cmake)
 
 add_subdirectory(proto)

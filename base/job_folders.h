@@ -29,7 +29,7 @@ struct JobFolders {
   // Emptied for each attempt.
   Path metrics() const { return Local() / "metrics"; }
   // Made afresh for each attempt that has a GPU.
-  Path guard_account() const { return Local() / "guard"; }
+  Path guard_tally() const { return Local() / "guard"; }
   Path checkpoints() const { return root / "checkpoints"; }
   // The copies of dead attempts' files. Each has a folder for each area; see base/rpc/job_files.h.
   Path attempts() const { return root / "attempts"; }

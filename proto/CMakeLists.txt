@@ -19,6 +19,10 @@ function(proto_library name)
   add_dependencies(generated_headers ${name})
   target_include_directories(${name} SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
   target_compile_options(${name} PRIVATE -O1)
+  # Every file of messages has the same private names.
+  if(NOT "grpc" IN_LIST ARGN)
+    set_target_properties(${name} PROPERTIES UNITY_BUILD OFF)
+  endif()
   protobuf_generate(TARGET ${name} IMPORT_DIRS ${CMAKE_CURRENT_SOURCE_DIR} ${ARGN})
 endfunction()
 

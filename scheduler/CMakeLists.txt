@@ -1,4 +1,5 @@
 trainshed_library(scheduler
-  SOURCES admission.cc budget.cc cluster.cc device.cc fair_share.cc ledger.cc placement.cc profiles.cc
-          recovery.cc relief.cc resize.cc scheduler.cc state.cc wait_reason.cc
+  SOURCES budget.cc cluster/cluster_pool.cc fair_share.cc host/device.cc host/eviction.cc host/growth.cc
+          host/ledger.cc host/placement.cc host/wait_reason.cc profiles.cc queue.cc recovery.cc
+          scheduler.cc state.cc
   DEPS base_values absl::flat_hash_map)

@@ -13,13 +13,13 @@ constexpr int kCrowdedGapPercent = 40;
 
 Bytes RoundUp(Bytes size) { return (size + MiB(1) - 1) / MiB(1) * MiB(1); }
 
-Wish CappedWish(const Cap& cap, const Lesson& lesson) {
-  return {std::clamp(lesson.needed, cap.minimum, cap.preferred), cap.preferred, SourceOf(cap)};
+BudgetRange CappedRange(const Cap& cap, const BudgetFloor& floor) {
+  return {std::clamp(floor.needed, cap.minimum, cap.preferred), cap.preferred, SourceOf(cap)};
 }
 
-Bytes Wanted(const Appetite& appetite, DeviceKind kind) {
-  return std::max(appetite.lesson.wanted,
-                  appetite.like_peak ? WithMargin(*appetite.like_peak, kind) : 0);
+Bytes Wanted(const MemoryDemand& demand, DeviceKind kind) {
+  return std::max(demand.floor.wanted,
+                  demand.similar_peak ? WithMargin(*demand.similar_peak, kind) : 0);
 }
 
 }  // namespace
@@ -29,46 +29,46 @@ BudgetSource SourceOf(const Cap& cap) {
   return declared ? BudgetSource::kDeclared : BudgetSource::kPlanned;
 }
 
-bool IsUnknown(const Appetite& appetite) {
-  return !appetite.like_peak && appetite.lesson.wanted == 0;
+bool IsUnknown(const MemoryDemand& demand) {
+  return !demand.similar_peak && demand.floor.wanted == 0;
 }
 
-Wish HostWish(const Appetite& appetite, const Ledger& host, int gpus) {
-  if (appetite.cap) return CappedWish(*appetite.cap, appetite.lesson);
+BudgetRange HostRange(const MemoryDemand& demand, const Ledger& host, int gpus) {
+  if (demand.cap) return CappedRange(*demand.cap, demand.floor);
   const Bytes capacity = host.Capacity();
-  if (IsUnknown(appetite)) {
+  if (IsUnknown(demand)) {
     const Bytes generous =
         std::max(capacity / std::max(4, 3 * gpus), std::min(GiB(1), capacity / 2));
     return {std::min(generous, std::max(kSmallestHostGuess, generous / 4)), generous,
             BudgetSource::kFirstRun};
   }
-  // An estimate must not keep a job waiting for ever, so all that is on offer will do.
+  // An estimate must not keep a job waiting for ever, so all that is available will do.
   const Bytes obtainable =
-      std::min(Wanted(appetite, DeviceKind::kHost), std::max(host.Offered(), kSmallestHostGuess));
-  const Bytes size = std::min(std::max(obtainable, appetite.lesson.needed), capacity);
+      std::min(Wanted(demand, DeviceKind::kHost), std::max(host.Offered(), kSmallestHostGuess));
+  const Bytes size = std::min(std::max(obtainable, demand.floor.needed), capacity);
   return {size, size, BudgetSource::kLearned};
 }
 
-Wish GpuWish(const Appetite& appetite, Bytes capacity, Bytes offered, bool crowded) {
-  if (appetite.cap) return CappedWish(*appetite.cap, appetite.lesson);
-  if (appetite.mostly_idle && appetite.lesson.wanted == 0) {
+BudgetRange GpuRange(const MemoryDemand& demand, Bytes capacity, Bytes offered, bool crowded) {
+  if (demand.cap) return CappedRange(*demand.cap, demand.floor);
+  if (demand.mostly_idle && demand.floor.wanted == 0) {
     const Bytes size = std::min(kSmallestGpuGuess, capacity);
     return {size, size, BudgetSource::kFirstRun};
   }
-  if (IsUnknown(appetite)) {
+  if (IsUnknown(demand)) {
     const Bytes gap = crowded ? capacity / 100 * kCrowdedGapPercent : capacity / 4;
     const Bytes least = std::min(std::max(std::min(gap, offered), kSmallestGpuGuess), capacity);
     return {least, std::max(least, capacity * 3 / 4), BudgetSource::kFirstRun};
   }
   // A GPU has no swap and no cache to give up, so starting under a known peak would be wasted.
-  const Bytes obtainable = std::min(Wanted(appetite, DeviceKind::kCuda), offered);
-  const Bytes size = std::min(std::max({obtainable, LeastGpu(appetite), MiB(1)}), capacity);
+  const Bytes obtainable = std::min(Wanted(demand, DeviceKind::kCuda), offered);
+  const Bytes size = std::min(std::max({obtainable, LeastGpu(demand), MiB(1)}), capacity);
   return {size, size, BudgetSource::kLearned};
 }
 
-Bytes LeastGpu(const Appetite& appetite) {
-  if (appetite.cap) return CappedWish(*appetite.cap, appetite.lesson).minimum;
-  return std::max(appetite.lesson.needed, appetite.like_peak.value_or(0));
+Bytes LeastGpu(const MemoryDemand& demand) {
+  if (demand.cap) return CappedRange(*demand.cap, demand.floor).minimum;
+  return std::max(demand.floor.needed, demand.similar_peak.value_or(0));
 }
 
 // A GPU job asks before it passes its budget and repeats its peak closely, so it needs less.

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "absl/time/time.h"
-#include "scheduler/ledger.h"
+#include "scheduler/host/ledger.h"
 
 namespace trainshed::scheduler {
 
@@ -19,7 +19,7 @@ struct Quota {
 };
 
 // A pool in which placing attempts is someone else's job.
-struct Cluster {
+struct ClusterLimits {
   // The host budget of a job of unknown size, and the most that any may have.
   Bytes first_memory = 0;
   Bytes max_memory = 0;
@@ -42,7 +42,7 @@ struct Config {
   // By owner.
   std::map<std::string, Quota> quotas;
   // If set, attempts run there, and the host's figures above limit nothing.
-  std::optional<Cluster> cluster;
+  std::optional<ClusterLimits> cluster;
 };
 
 // NCCL ends a job whose collective has waited for 10 minutes, so a job that has collectives is

@@ -8,9 +8,9 @@
 
 #include "base/cause.h"
 #include "scheduler/config.h"
-#include "scheduler/device.h"
+#include "scheduler/host/device.h"
+#include "scheduler/host/ledger.h"
 #include "scheduler/job.h"
-#include "scheduler/ledger.h"
 #include "scheduler/profiles.h"
 
 namespace trainshed::scheduler {
@@ -104,7 +104,7 @@ struct FollowingChanged {
 };
 
 // A client wants the job to be running.
-struct Summoned {
+struct WakeRequested {
   JobId job;
 };
 
@@ -122,9 +122,9 @@ struct QuotaChanged {
   Quota quota;
 };
 
-using Event =
-    std::variant<Submitted, CancelRequested, UsageReported, AttemptGone, HostMeasured, GpuMeasured,
-                 GpusSearched, FollowingChanged, Summoned, DrainRequested, QuotaChanged, Placed>;
+using Event = std::variant<Submitted, CancelRequested, UsageReported, AttemptGone, HostMeasured,
+                           GpuMeasured, GpusSearched, FollowingChanged, WakeRequested,
+                           DrainRequested, QuotaChanged, Placed>;
 
 // Actions come in the order in which they must be recorded.
 

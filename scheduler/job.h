@@ -50,7 +50,7 @@ struct GpuRequest {
 
 // What the job's spec asks for. It never changes.
 struct Request {
-  // Equal for like jobs, which share a learned budget.
+  // Equal for similar jobs, which share a learned budget.
   std::string profile_key;
   // Of host memory. Without one the budget may grow.
   std::optional<Cap> memory;
@@ -63,7 +63,7 @@ struct Request {
   std::vector<JobId> after;
   int retries = 3;
   int max_attempts = 100;
-  // After any attempt it waits to be summoned, instead of ending or being retried.
+  // After any attempt it waits to be woken, instead of ending or being retried.
   bool on_demand = false;
   absl::Duration settle_time = absl::Seconds(20);
   absl::Duration timeout = absl::InfiniteDuration();
@@ -75,8 +75,8 @@ struct Request {
   }
 };
 
-// The next budget is at least `wanted` if that much is on offer, and never under `needed`.
-struct Lesson {
+// The next budget is at least `wanted` if that much is available, and never under `needed`.
+struct BudgetFloor {
   Bytes wanted = 0;
   Bytes needed = 0;
 };
@@ -88,8 +88,8 @@ struct History {
   int crashes = 0;
   int lost_workers = 0;
   std::string last_signature;
-  Lesson host;
-  Lesson gpu;
+  BudgetFloor host;
+  BudgetFloor gpu;
   // It keeps off these while there are others.
   std::set<std::string> faulted_gpus;
   // It runs on the CPU from now on.

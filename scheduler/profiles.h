@@ -11,7 +11,7 @@
 
 namespace trainshed::scheduler {
 
-// What like jobs have needed.
+// What similar jobs have needed.
 struct Profile {
   std::string key;
   // Of the latest successes, oldest first.

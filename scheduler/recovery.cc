@@ -25,10 +25,10 @@ std::string When(absl::Duration delay) {
 }
 
 // Decides one attempt's recovery, and keeps the job's history in step.
-class Planner {
+class RecoveryTable {
  public:
-  Planner(const Job& job, const Attempt& attempt, const Outcome& outcome,
-          const Circumstances& circumstances)
+  RecoveryTable(const Job& job, const Attempt& attempt, const Outcome& outcome,
+                const Circumstances& circumstances)
       : request_(job.request),
         attempt_(attempt),
         outcome_(outcome),
@@ -42,7 +42,7 @@ class Planner {
     }
   }
 
-  Recovery Plan() {
+  Recovery Decide() {
     const std::optional<Stop> stop = EffectiveStop(attempt_, outcome_);
     const bool succeeded = !stop && outcome_.cause == Cause::kNone;
     if (succeeded && !request_.on_demand) return End(Ending::kSucceeded);
@@ -117,7 +117,7 @@ class Planner {
     Bytes peak;
     // The most that a next attempt could be given.
     Bytes offered;
-    Lesson& lesson;
+    BudgetFloor& floor;
   };
 
   Memory Host() {
@@ -144,9 +144,9 @@ class Planner {
   }
 
   Recovery AwaitRoom(const Memory& memory) {
-    Lesson& lesson = memory.lesson;
-    lesson.wanted = std::max(lesson.wanted, WithMargin(memory.peak, memory.share.kind));
-    lesson.needed = std::max(lesson.needed, std::min(memory.peak, memory.share.budget));
+    BudgetFloor& floor = memory.floor;
+    floor.wanted = std::max(floor.wanted, WithMargin(memory.peak, memory.share.kind));
+    floor.needed = std::max(floor.needed, std::min(memory.peak, memory.share.budget));
     return Retry("It goes back to the queue until there is room, at no cost in retries.");
   }
 
@@ -160,7 +160,7 @@ class Planner {
       return HalveMicrobatch(
           "its budget was not what refused the allocation, so no budget would help");
     }
-    gpu.lesson.needed = std::max(gpu.lesson.needed, needed);
+    gpu.floor.needed = std::max(gpu.floor.needed, needed);
     return AwaitRoom(gpu);
   }
 
@@ -181,25 +181,25 @@ class Planner {
       return AfterCeiling(memory);
     }
     if (!memory.cap) return Enlarge(memory, needed);
-    memory.lesson.needed = std::min(std::max(Grown(budget), needed), ceiling);
-    return Retry(absl::StrCat("Retrying with at least ", FormatSize(memory.lesson.needed), "."));
+    memory.floor.needed = std::min(std::max(Grown(budget), needed), ceiling);
+    return Retry(absl::StrCat("Retrying with at least ", FormatSize(memory.floor.needed), "."));
   }
 
   Recovery AfterCeiling(const Memory& memory) {
     const Bytes budget = memory.share.budget;
-    memory.lesson.wanted = std::max(memory.lesson.wanted, budget);
+    memory.floor.wanted = std::max(memory.floor.wanted, budget);
     return HalveMicrobatch(
         absl::StrCat("it needs more than ", FormatSize(budget), ", the most that it can be given"));
   }
 
   Recovery Enlarge(const Memory& memory, Bytes needed) {
     const Bytes budget = memory.share.budget;
-    Lesson& lesson = memory.lesson;
-    lesson.wanted = std::max({lesson.wanted, Grown(std::max(budget, memory.peak)),
-                              needed == 0 ? 0 : WithMargin(needed, memory.share.kind)});
-    lesson.needed = std::max(lesson.needed, std::min(std::max(budget, needed), memory.offered));
+    BudgetFloor& floor = memory.floor;
+    floor.wanted = std::max({floor.wanted, Grown(std::max(budget, memory.peak)),
+                             needed == 0 ? 0 : WithMargin(needed, memory.share.kind)});
+    floor.needed = std::max(floor.needed, std::min(std::max(budget, needed), memory.offered));
     return Retry(absl::StrCat("It goes back to the queue for a budget of ",
-                              FormatSize(std::min(lesson.wanted, memory.offered)),
+                              FormatSize(std::min(floor.wanted, memory.offered)),
                               ", at no cost in retries."));
   }
 
@@ -230,7 +230,7 @@ class Planner {
   }
 
   Recovery UseRetry(absl::Duration delay) {
-    // With no retries at all, Plan() gives the plainer reason.
+    // With no retries at all, Decide() gives the plainer reason.
     if (request_.retries > 0 && history_.crashes >= request_.retries) {
       return Fail(absl::StrCat("it failed ", history_.crashes + 1,
                                " times with no progress, and has no retries left"));
@@ -291,7 +291,7 @@ std::optional<Stop> EffectiveStop(const Attempt& attempt, const Outcome& outcome
 }
 
 Recovery Recover(const Job& job, const Outcome& outcome, const Circumstances& circumstances) {
-  return Planner(job, job.attempt.value(), outcome, circumstances).Plan();
+  return RecoveryTable(job, job.attempt.value(), outcome, circumstances).Decide();
 }
 
 }  // namespace trainshed::scheduler

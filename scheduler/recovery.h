@@ -5,8 +5,8 @@
 #include <string>
 
 #include "scheduler/events.h"
+#include "scheduler/host/placement.h"
 #include "scheduler/job.h"
-#include "scheduler/placement.h"
 
 namespace trainshed::scheduler {
 

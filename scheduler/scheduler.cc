@@ -9,15 +9,15 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "scheduler/admission.h"
-#include "scheduler/cluster.h"
+#include "scheduler/cluster/cluster_pool.h"
 #include "scheduler/fair_share.h"
-#include "scheduler/placement.h"
+#include "scheduler/host/eviction.h"
+#include "scheduler/host/growth.h"
+#include "scheduler/host/placement.h"
+#include "scheduler/host/wait_reason.h"
+#include "scheduler/queue.h"
 #include "scheduler/recovery.h"
-#include "scheduler/relief.h"
-#include "scheduler/resize.h"
 #include "scheduler/state.h"
-#include "scheduler/wait_reason.h"
 
 namespace trainshed::scheduler {
 
@@ -36,25 +36,25 @@ bool IsComputing(const GpuReading& reading, JobId job) {
          (!reading.computing || reading.computing->contains(job));
 }
 
-GpuProspects ProspectsOn(const Device& gpu, const Tenant& tenant) {
+GpuLimits LimitsOn(const Device& gpu, const Tenant& tenant) {
   const Bytes budget = tenant.share().budget;
   const auto listed = gpu.reading().processes.find(tenant.id());
-  GpuProspects prospects{.room = budget,
-                         .ceiling = budget,
-                         .measured = tenant.usage.measured,
-                         .busy = IsComputing(gpu.reading(), tenant.id()),
-                         .processes = listed == gpu.reading().processes.end() ? 0 : listed->second};
-  if (!MayGrow(tenant.share().source) || tenant.usage.denied) return prospects;
+  GpuLimits gpu_limits{.room = budget,
+                       .ceiling = budget,
+                       .measured = tenant.usage.measured,
+                       .busy = IsComputing(gpu.reading(), tenant.id()),
+                       .processes = listed == gpu.reading().processes.end() ? 0 : listed->second};
+  if (!MayGrow(tenant.share().source) || tenant.usage.denied) return gpu_limits;
   const Bytes obtainable = gpu.ledger().ChargeOf(tenant.id()) + gpu.ledger().Free();
-  prospects.room = std::max(budget, obtainable);
-  prospects.ceiling = std::max(prospects.room, gpu.OfferedSoon());
+  gpu_limits.room = std::max(budget, obtainable);
+  gpu_limits.ceiling = std::max(gpu_limits.room, gpu.OfferedSoon());
   // A job that has only just begun may be looking for the largest size that fits, and has little
   // to lose if it is not. So it does not wait for a neighbour to end.
   if (!tenant.usage.at_work) {
-    prospects.trial_limit =
-        std::clamp(obtainable + SoonFree(gpu, tenant.id()), prospects.room, prospects.ceiling);
+    gpu_limits.trial_limit =
+        std::clamp(obtainable + SoonFree(gpu, tenant.id()), gpu_limits.room, gpu_limits.ceiling);
   }
-  return prospects;
+  return gpu_limits;
 }
 
 }  // namespace
@@ -145,7 +145,7 @@ class Scheduler::Impl {
   Circumstances Complete(const Job& job, Outcome& outcome) const {
     Circumstances circumstances{state_.host().ledger().Offered(),
                                 CeilingFor(state_, job.request.gpu)};
-    if (const std::optional<Cluster>& cluster = state_.config.cluster) {
+    if (const std::optional<ClusterLimits>& cluster = state_.config.cluster) {
       circumstances.gpu = {cluster->gpu_memory, cluster->gpu_memory};
     }
     for (const Share& share : job.attempt.value().gpus()) {
@@ -240,7 +240,7 @@ class Scheduler::Impl {
     }
   }
 
-  void On(const Summoned& event) {
+  void On(const WakeRequested& event) {
     Entry* entry = Find(event.job);
     if (entry != nullptr && std::exchange(entry->dormant, false)) EnqueueIfReady(*entry);
   }
@@ -407,19 +407,21 @@ std::string Scheduler::WaitReason(JobId job) const {
   return found == state.jobs.end() ? "" : ExplainWait(state, found->second);
 }
 
-std::vector<GpuProspects> Scheduler::ProspectsOf(JobId job) const {
+std::vector<GpuLimits> Scheduler::GpuLimitsOf(JobId job) const {
   const State& state = impl_->state();
   const auto found = state.jobs.find(job);
-  std::vector<GpuProspects> prospects;
-  if (found == state.jobs.end() || !found->second.job.attempt) return prospects;
+  std::vector<GpuLimits> gpu_limits;
+  if (found == state.jobs.end() || !found->second.job.attempt) return gpu_limits;
   for (const Share& share : found->second.attempt().gpus()) {
     const Device& gpu = state.DeviceOf(share);
-    prospects.push_back(ProspectsOn(gpu, gpu.TenantOf(job)));
+    gpu_limits.push_back(LimitsOn(gpu, gpu.TenantOf(job)));
   }
-  return prospects;
+  return gpu_limits;
 }
 
-const std::optional<Cluster>& Scheduler::cluster() const { return impl_->state().config.cluster; }
+const std::optional<ClusterLimits>& Scheduler::cluster() const {
+  return impl_->state().config.cluster;
+}
 
 const std::deque<Device>& Scheduler::devices() const { return impl_->state().devices; }
 

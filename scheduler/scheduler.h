@@ -9,16 +9,16 @@
 #include "absl/status/status.h"
 #include "absl/time/time.h"
 #include "scheduler/config.h"
-#include "scheduler/device.h"
 #include "scheduler/events.h"
+#include "scheduler/host/device.h"
+#include "scheduler/host/ledger.h"
 #include "scheduler/job.h"
-#include "scheduler/ledger.h"
 #include "scheduler/profiles.h"
 
 namespace trainshed::scheduler {
 
 // What an attempt may allocate on one of its GPUs, as in trainshed.v1.GpuOrders.
-struct GpuProspects {
+struct GpuLimits {
   Bytes room = 0;
   Bytes ceiling = 0;
   std::optional<Bytes> measured;
@@ -26,7 +26,7 @@ struct GpuProspects {
   std::optional<Bytes> trial_limit;
   int processes = 0;
 
-  bool operator==(const GpuProspects&) const = default;
+  bool operator==(const GpuLimits&) const = default;
 };
 
 // Decides which jobs run, with how much memory, and what follows their failures. It does no I/O and
@@ -50,9 +50,9 @@ class Scheduler {
   std::string WaitReason(JobId job) const;
 
   // For each GPU of the job's live attempt.
-  std::vector<GpuProspects> ProspectsOf(JobId job) const;
+  std::vector<GpuLimits> GpuLimitsOf(JobId job) const;
 
-  const std::optional<Cluster>& cluster() const;
+  const std::optional<ClusterLimits>& cluster() const;
   // Host memory, then the GPUs.
   const std::deque<Device>& devices() const;
   const Ledger& host() const { return devices().front().ledger(); }

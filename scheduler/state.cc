@@ -34,33 +34,33 @@ const Device& State::DeviceOf(const Share& share) const {
   return *std::ranges::find(devices, share.device, &Device::id);
 }
 
-Appetite State::HostAppetite(const Job& job, DeviceKind processor) const {
-  Appetite appetite{job.request.HostCap(processor != DeviceKind::kHost), job.history.host};
-  if (!appetite.cap) {
-    appetite.like_peak = profiles.PeakOf(ProfileKeyOf(job, processor, DeviceKind::kHost));
+MemoryDemand State::HostDemand(const Job& job, DeviceKind processor) const {
+  MemoryDemand demand{job.request.HostCap(processor != DeviceKind::kHost), job.history.host};
+  if (!demand.cap) {
+    demand.similar_peak = profiles.PeakOf(ProfileKeyOf(job, processor, DeviceKind::kHost));
   }
-  return appetite;
+  return demand;
 }
 
-Appetite State::GpuAppetite(const Job& job, DeviceKind kind) const {
-  Appetite appetite{job.request.gpu.kinds.at(kind), job.history.gpu};
-  appetite.mostly_idle = job.request.on_demand;
-  if (appetite.cap || appetite.mostly_idle) return appetite;
-  appetite.like_peak = profiles.PeakOf(ProfileKeyOf(job, kind, kind));
+MemoryDemand State::GpuDemand(const Job& job, DeviceKind kind) const {
+  MemoryDemand demand{job.request.gpu.kinds.at(kind), job.history.gpu};
+  demand.mostly_idle = job.request.on_demand;
+  if (demand.cap || demand.mostly_idle) return demand;
+  demand.similar_peak = profiles.PeakOf(ProfileKeyOf(job, kind, kind));
   // A sweep must not wait for its first run to end, which may take all night.
   for (const Device& device : devices) {
     if (device.kind() != kind) continue;
     for (const Tenant& tenant : device.tenants()) {
       if (tenant.usage.settled && tenant.job->request.profile_key == job.request.profile_key) {
-        appetite.like_peak = std::max(appetite.like_peak.value_or(0), tenant.Need());
+        demand.similar_peak = std::max(demand.similar_peak.value_or(0), tenant.Need());
       }
     }
   }
   const auto similar = outgrown.find(job.request.profile_key);
-  if (IsUnknown(appetite) && similar != outgrown.end()) {
-    appetite.lesson = jobs.at(similar->second).job.history.gpu;
+  if (IsUnknown(demand) && similar != outgrown.end()) {
+    demand.floor = jobs.at(similar->second).job.history.gpu;
   }
-  return appetite;
+  return demand;
 }
 
 bool State::IsCrowded(const Device& gpu) const {
@@ -79,7 +79,7 @@ void State::Open(Entry& entry) {
   const std::vector<Share>& shares = entry.attempt().shares;
   for (size_t index = 0; index < shares.size(); ++index) {
     const DeviceKind kind = shares[index].kind;
-    const bool bystander = index > 0 && GpuAppetite(entry.job, kind).IsBystander();
+    const bool bystander = index > 0 && GpuDemand(entry.job, kind).IsBystander();
     DeviceFor(shares[index].device, kind).Open(&entry.job, index, bystander);
   }
 }

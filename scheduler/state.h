@@ -13,8 +13,8 @@
 #include "absl/time/time.h"
 #include "scheduler/budget.h"
 #include "scheduler/config.h"
-#include "scheduler/device.h"
 #include "scheduler/events.h"
+#include "scheduler/host/device.h"
 #include "scheduler/job.h"
 #include "scheduler/profiles.h"
 
@@ -64,8 +64,8 @@ struct Owner {
   int64_t last_start = -1;
 };
 
-// Like jobs need other sizes on the CPU than on each kind of GPU, so each has its own profile: of
-// the `memory` that they use while they compute on `processor`.
+// Similar jobs need other sizes on the CPU than on each kind of GPU, so each has its own profile:
+// of the `memory` that they use while they compute on `processor`.
 std::string ProfileKeyOf(const Job& job, DeviceKind processor, DeviceKind memory);
 
 struct State {
@@ -77,7 +77,7 @@ struct State {
   std::deque<Device> devices;
   GpuSearch gpu_search;
   // By profile key: a live job that was requeued for more GPU memory. Until a similar job has shown
-  // its peak, the others go by that one's lesson, and do not each find it out by dying.
+  // its peak, the others go by that one's floor, and do not each find it out by dying.
   std::map<std::string, JobId> outgrown;
 
   std::map<JobId, Entry> jobs;
@@ -101,9 +101,9 @@ struct State {
   Owner& OwnerOf(const Job& job) { return owners[job.request.owner]; }
   std::set<Rank>& LineOf(const Job& job) { return OwnerOf(job).ready[job.MayUseGpu() ? 1 : 0]; }
 
-  Appetite HostAppetite(const Job& job, DeviceKind processor) const;
+  MemoryDemand HostDemand(const Job& job, DeviceKind processor) const;
   // The job must be able to use `kind`.
-  Appetite GpuAppetite(const Job& job, DeviceKind kind) const;
+  MemoryDemand GpuDemand(const Job& job, DeviceKind kind) const;
 
   // Many jobs wait for a GPU, and attempts on this one keep ending.
   bool IsCrowded(const Device& gpu) const;

@@ -18,7 +18,7 @@
 #include "base/home.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/layout.h"
+#include "server/store/layout.h"
 
 namespace trainshed::server {
 namespace {

@@ -13,10 +13,10 @@
 #include "base/process.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/config/flags.h"
 #include "server/daemon.h"
-#include "server/flags.h"
-#include "server/host_record.h"
-#include "server/login_session.h"
+#include "server/machine/host_record.h"
+#include "server/machine/login_session.h"
 #include "server/server.h"
 #include "server/store/store.h"
 

@@ -18,10 +18,10 @@
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/allocation.h"
-#include "server/executor/cgroup_root.h"
-#include "server/executor/local_executor.h"
-#include "server/kubernetes/executor.h"
+#include "server/executor/kubernetes/executor.h"
+#include "server/executor/local/cgroup_root.h"
+#include "server/executor/local/executor.h"
+#include "server/machine/allocation.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/listener.h"
 #include "server/web/dashboard.h"
@@ -163,7 +163,8 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                                       store->identity().secret()}));
   GpuSettings own_gpus = static_cast<const GpuSettings&>(settings);
   if (!local) own_gpus.chosen.emplace();
-  ASSIGN_OR_RETURN(const std::unique_ptr<GpuPool> gpus, GpuPool::Open(own_gpus, executor.get()));
+  ASSIGN_OR_RETURN(const std::unique_ptr<GpuInventory> gpus,
+                   GpuInventory::Open(own_gpus, executor.get()));
 
   const Doorbell doorbell;
   std::atomic<bool> stopping = false;

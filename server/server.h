@@ -3,8 +3,8 @@
 #include <functional>
 
 #include "absl/status/status.h"
-#include "server/layout.h"
-#include "server/settings.h"
+#include "server/config/settings.h"
+#include "server/store/layout.h"
 
 namespace trainshed::server {
 

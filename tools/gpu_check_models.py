@@ -11,7 +11,7 @@ from typing import Any
 
 from benchmarks.models import WORKLOADS
 
-FOLDER = Path(__file__).resolve().parents[1] / "client/python/gpu_check/models"
+FOLDER = Path(__file__).resolve().parents[1] / "tools/gpu_check/models"
 
 
 def _without_addresses(entry: dict[str, Any]) -> dict[str, Any]:

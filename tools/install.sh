@@ -69,7 +69,7 @@ stage_tree() { # EMPTY_FOLDER
 }
 
 stage_gpu_check() { # TREE
-  local source=$root/client/python
+  local source=$root/tools
   install -m 755 "$source/gpu_check/trainshed-gpu-check" "$1/bin"
   mkdir -p "$1/share/trainshed"
   (cd "$source" && find gpu_check -name '*.py' -exec cp --parents -t "$1/share/trainshed" {} +)

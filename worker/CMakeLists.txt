@@ -24,6 +24,6 @@ trainshed_program(trainshed-worker
           link/channel_bridge.cc link/control_channel.cc link/log_shipper.cc link/server_link.cc
           main.cc monitor.cc process/copy_paths.cc process/environment.cc process/launch.cc
           process/preload.cc supervisor.cc tracer/trace.cc
-  DEPS base_rpc guard_account proto_records worker_output worker_pod worker_watch absl::log_globals
+  DEPS base_rpc guard_tally proto_records worker_output worker_pod worker_watch absl::log_globals
        absl::log_initialize)
 add_dependencies(trainshed-worker trainshed-tracer)

@@ -87,8 +87,9 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
 }
 
 void WarnOfSurprises(const AttemptContext& context) {
-  const v1::JobSpec& spec = context.briefing->spec();
-  if (!context.briefing->notice().empty()) context.spool->Notice(context.briefing->notice());
+  const v1::JobSpec& spec = context.claim_response->spec();
+  if (!context.claim_response->notice().empty())
+    context.spool->Notice(context.claim_response->notice());
   if (spec.has_workdir() && spec.code().empty() && !spec.code_fingerprint().empty() &&
       spec.code_fingerprint() !=
           CodeFingerprint(spec.workdir(), {spec.command().begin(), spec.command().end()})) {
@@ -101,7 +102,7 @@ void WarnOfSurprises(const AttemptContext& context) {
     context.spool->Notice(absl::StrCat("The job runs with nice ", nice,
                                        ", as the server was started so and may not raise it."));
   }
-  if (context.briefing->attempt() > 1 && !context.briefing->previous().resumed() &&
+  if (context.claim_response->attempt() > 1 && !context.claim_response->previous().resumed() &&
       !HasCheckpoint(context.workspace->checkpoints)) {
     context.spool->Notice(absl::StrCat(
         "This attempt may be starting over: ",
@@ -132,23 +133,24 @@ void RunScriptAsSubmitted(const store::v1::CodeSnapshot& code, const Path& workd
 
 absl::StatusOr<std::unique_ptr<Meter>> MakeMeter(const AttemptContext& context) {
   if (context.cgroup.empty()) return MakeProcMeter();
-  auto meter = MakeCgroupMeter(context.cgroup, context.briefing->orders().host_budget_bytes(),
-                               context.briefing->hard_cap());
+  auto meter = MakeCgroupMeter(context.cgroup, context.claim_response->orders().host_budget_bytes(),
+                               context.claim_response->hard_cap());
   // That is the server's fault, whatever the error's kind.
   return meter.ok() ? std::move(meter) : absl::InternalError(meter.status().message());
 }
 
 absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context) {
-  const v1::ClaimAttemptResponse& briefing = *context.briefing;
-  const v1::JobSpec& spec = briefing.spec();
+  const v1::ClaimAttemptResponse& claim_response = *context.claim_response;
+  const v1::JobSpec& spec = claim_response.spec();
   const Workspace& workspace = *context.workspace;
   AttemptFiles& files = *context.files;
   Chore chore = Chore::BeforeCommand(context.control);
   umask(spec.umask());
   RETURN_IF_ERROR(PrepareWorkspace(workspace, spec, *context.link, chore));
   RETURN_IF_ERROR(files.Prepare(context.link->blobs(), chore));
-  ASSIGN_OR_RETURN(GpuKeeper gpus, GpuKeeper::Open(briefing, workspace.folders.guard_account()));
-  ASSIGN_OR_RETURN(Invocation invocation, PlanInvocation(briefing, workspace));
+  ASSIGN_OR_RETURN(GpuKeeper gpus,
+                   GpuKeeper::Open(claim_response, workspace.folders.guard_tally()));
+  ASSIGN_OR_RETURN(Invocation invocation, PlanInvocation(claim_response, workspace));
   RunScriptAsSubmitted(files.code(), workspace.workdir, invocation.command);
   for (const std::string& place : PlacesOf(invocation)) {
     if (!Exists(workspace.workdir / place)) continue;
@@ -168,10 +170,10 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context) {
       Launch(invocation, {workspace.workdir, spec.umask(), context.cgroup, context.account,
                           spec.has_process() ? &spec.process() : nullptr}));
   OutputPump pump({std::move(job.output), std::move(job.errors), workspace.folders.metrics()},
-                  context.spool, briefing.max_log_bytes(),
+                  context.spool, claim_response.max_log_bytes(),
                   OutputScanner(workspace.workdir.native(), SecretsOf(spec)));
   Observation seen = Monitor({.command = job.pid,
-                              .briefing = &briefing,
+                              .claim_response = &claim_response,
                               .workspace = &workspace,
                               .tree = &tree,
                               .meter = meter.get(),

@@ -16,7 +16,7 @@
 namespace trainshed::worker {
 
 struct AttemptContext {
-  const v1::ClaimAttemptResponse* briefing = nullptr;
+  const v1::ClaimAttemptResponse* claim_response = nullptr;
   const Workspace* workspace = nullptr;
   AttemptFiles* files = nullptr;
   // Optional.

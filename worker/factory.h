@@ -1,4 +1,4 @@
-// The process that forks workers. base/worker_order.h says why, and how it is asked.
+// The process that forks workers. base/fork_request.h says why, and how it is asked.
 #pragma once
 
 namespace trainshed::worker {

@@ -35,7 +35,7 @@ constexpr int kMostEndedWaits = 3;
 constexpr size_t kLeftoversNamed = 5;
 
 // Whether both wait for the same memory, or for none.
-bool SameWishes(const v1::AttendRequest& a, const v1::AttendRequest& b) {
+bool SameRequests(const v1::AttendRequest& a, const v1::AttendRequest& b) {
   return a.paused_at_budget_bytes() == b.paused_at_budget_bytes() &&
          std::ranges::equal(a.gpus(), b.gpus(), [](const v1::GpuUsage& x, const v1::GpuUsage& y) {
            return x.wanted_bytes() == y.wanted_bytes() && x.escaped() == y.escaped();
@@ -63,9 +63,9 @@ class JobMonitor {
  public:
   explicit JobMonitor(const Watched& watched)
       : job_(watched),
-        spec_(watched.briefing->spec()),
-        watchdog_(job_.tree, job_.meter, job_.briefing->orders().host_budget_bytes(),
-                  job_.briefing->hard_cap() || job_.briefing->placed_elsewhere()),
+        spec_(watched.claim_response->spec()),
+        watchdog_(job_.tree, job_.meter, job_.claim_response->orders().host_budget_bytes(),
+                  job_.claim_response->hard_cap() || job_.claim_response->placed_elsewhere()),
         hang_limit_(FromProto(spec_.hang().timeout())),
         hang_(
             hang_limit_ == absl::ZeroDuration() ? absl::InfiniteDuration() : hang_limit_,
@@ -188,7 +188,8 @@ class JobMonitor {
 
   void CheckTime() {
     if (leftovers_ && !CheckLeftovers()) return;
-    if (job_.briefing->has_time_left() && seen_.run_time >= FromProto(job_.briefing->time_left())) {
+    if (job_.claim_response->has_time_left() &&
+        seen_.run_time >= FromProto(job_.claim_response->time_left())) {
       seen_.ending.limit = FromProto(spec_.timeout());
       return Intervene(Intervention::kTimeout, FromProto(spec_.stop_grace()));
     }
@@ -251,7 +252,7 @@ class JobMonitor {
     usage.set_peak_host_bytes(watchdog_.peak());
     usage.set_paused_at_budget_bytes(watchdog_.paused() ? budget : 0);
     job_.gpus->Describe(usage);
-    const bool pause_changed = !SameWishes(usage, told_);
+    const bool pause_changed = !SameRequests(usage, told_);
     // A GPU budget grows in many small steps, and looking at the checkpoints may be slow.
     const bool paused_long = job_.gpus->waiting() && MonotonicNow() >= next_checkpoint_look_;
     if ((pause_changed && watchdog_.paused()) || paused_long) {
@@ -303,7 +304,7 @@ class JobMonitor {
   Observation Conclude() {
     Ending& ending = seen_.ending;
     ending.host_budget = watchdog_.budget();
-    ending.hard_cap = job_.briefing->hard_cap();
+    ending.hard_cap = job_.claim_response->hard_cap();
     ending.peak_host = watchdog_.peak();
     // The job's last allocations, granted or refused, came after the last look.
     job_.gpus->Check(job_.control->orders(), /*current=*/false, MonotonicNow());

@@ -17,7 +17,7 @@ namespace trainshed::worker {
 // A job that has just been launched, and what watches it. The monitor owns none of it.
 struct Watched {
   pid_t command = 0;
-  const v1::ClaimAttemptResponse* briefing = nullptr;
+  const v1::ClaimAttemptResponse* claim_response = nullptr;
   const Workspace* workspace = nullptr;
   ProcessTree* tree = nullptr;
   Meter* meter = nullptr;

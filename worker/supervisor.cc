@@ -66,23 +66,23 @@ class Supervisor {
     // From here on, a link that the job plants leads only where the job could go itself.
     account_ = AccountOf(assignment_);
     if (account_) RETURN_IF_ERROR(ActAs(*account_));
-    ASSIGN_OR_RETURN(briefing_, link_->Claim(claimant));
-    workspace_ = LocateWorkspace(assignment_.job_dir(), briefing_.spec());
+    ASSIGN_OR_RETURN(claim_response_, link_->Claim(claimant));
+    workspace_ = LocateWorkspace(assignment_.job_dir(), claim_response_.spec());
     workspace_.home = assignment_.home();
     workspace_.shared_writes = assignment_.shared_writes();
-    if (briefing_.placed_elsewhere()) RETURN_IF_ERROR(SettleInPod());
+    if (claim_response_.placed_elsewhere()) RETURN_IF_ERROR(SettleInPod());
     ASSIGN_OR_RETURN(log_, LogSpool::Open(spool_ / kLogFile));
     bridge_ = std::make_unique<ChannelBridge>(link_.get(), workspace_.folders.channel());
     control_ = std::make_unique<ControlChannel>(
-        link_.get(), briefing_.orders(), [this](const v1::AttendResponse& orders) {
+        link_.get(), claim_response_.orders(), [this](const v1::AttendResponse& orders) {
           bridge_->Answer({orders.channels().begin(), orders.channels().end()});
         });
     std::future<absl::Status> shipping =
         std::async(std::launch::async, [this] { return ShipLog(*log_, *link_); });
 
-    const bool mine =
-        briefing_.granted() && !Exists(spool_ / kLaunchedFile) && !Exists(spool_ / kResultFile);
-    AttemptFiles files(&briefing_, &workspace_, log_.get());
+    const bool mine = claim_response_.granted() && !Exists(spool_ / kLaunchedFile) &&
+                      !Exists(spool_ / kResultFile);
+    AttemptFiles files(&claim_response_, &workspace_, log_.get());
     const std::optional<v1::AttemptResult> saved = mine ? std::nullopt : ReadSavedResult();
     v1::AttemptResult result =
         saved ? *saved
@@ -91,7 +91,7 @@ class Supervisor {
             : WorkerLostResult(
                   "it was killed or the machine restarted, and the job's processes went with it");
     Chore chore = Chore::AfterCommand(control_.get(), NothingInUse(result),
-                                      FromProto(briefing_.spec().stop_grace()));
+                                      FromProto(claim_response_.spec().stop_grace()));
     if (!saved) {
       files.Settle(result, chore);
       Save(result);
@@ -112,10 +112,11 @@ class Supervisor {
 
   absl::Status SettleInPod() {
     // It has none of the other pod's files, and a report of its own would pass for the result.
-    if (!briefing_.granted()) return absl::PermissionDeniedError("another pod has this attempt");
+    if (!claim_response_.granted())
+      return absl::PermissionDeniedError("another pod has this attempt");
     workspace_.folders.local = pod::kOwnFolder;
-    for (int index = 0; index < briefing_.gpus_size(); ++index) {
-      briefing_.mutable_gpus(index)->set_id(absl::StrCat(index));
+    for (int index = 0; index < claim_response_.gpus_size(); ++index) {
+      claim_response_.mutable_gpus(index)->set_id(absl::StrCat(index));
     }
     return absl::OkStatus();
   }
@@ -136,7 +137,7 @@ class Supervisor {
   }
 
   v1::AttemptResult RunCommand(AttemptFiles& files) {
-    return RunAttempt({.briefing = &briefing_,
+    return RunAttempt({.claim_response = &claim_response_,
                        .workspace = &workspace_,
                        .files = &files,
                        .cgroup = assignment_.cgroup(),
@@ -169,7 +170,7 @@ class Supervisor {
       if (tries > 0) RETURN_IF_ERROR(ShipLog(*log_, *link_));
       ASSIGN_OR_RETURN(
           *result.mutable_results(),
-          SendResults(workspace_, briefing_.spec(), link_->blobs(),
+          SendResults(workspace_, claim_response_.spec(), link_->blobs(),
                       result.cause() == v1::CAUSE_NONE ? kWaitForRoom : absl::ZeroDuration(),
                       chore));
       status = link_->ReportResult(result);
@@ -183,7 +184,7 @@ class Supervisor {
   v1::Assignment assignment_;
   std::optional<Account> account_;
   std::unique_ptr<ServerLink> link_;
-  v1::ClaimAttemptResponse briefing_;
+  v1::ClaimAttemptResponse claim_response_;
   Workspace workspace_;
   std::unique_ptr<LogSpool> log_;
   std::unique_ptr<ChannelBridge> bridge_;

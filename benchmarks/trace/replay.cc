@@ -126,8 +126,8 @@ class Replayer {
     }
     running.wanted = need;
     running.waited += absl::Seconds(1);
-    const scheduler::GpuProspects prospects = scheduler_.ProspectsOf(id).front();
-    if (need <= prospects.trial_limit.value_or(prospects.ceiling) &&
+    const scheduler::GpuLimits gpu_limits = scheduler_.GpuLimitsOf(id).front();
+    if (need <= gpu_limits.trial_limit.value_or(gpu_limits.ceiling) &&
         running.waited <=
             scheduler::GpuWaitLimit(kConfig.pause_limit, /*on_demand=*/false, /*gpus=*/1)) {
       return std::nullopt;

@@ -31,7 +31,7 @@ struct Result {
 // GPU.
 absl::StatusOr<Result> Replay(const Trace& trace, Knowledge knowledge);
 
-// No schedule is shorter: every byte on offer in use all the time, with no slowdown.
+// No schedule is shorter: every byte available in use all the time, with no slowdown.
 double LowerBoundSeconds(const Trace& trace);
 
 }  // namespace trainshed::trace

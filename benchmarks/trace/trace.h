@@ -13,7 +13,7 @@ namespace trainshed::trace {
 
 struct TraceJob {
   double arrival_seconds = 0;
-  // Jobs with one name are like jobs.
+  // Jobs with one name are similar jobs.
   std::string name;
   Bytes peak = 0;
   // With a GPU to itself.

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 #include "trainshed/v1/job_service.pb.h"
 
 namespace trainshed::v1 {

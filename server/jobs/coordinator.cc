@@ -10,17 +10,17 @@
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/credentials.h"
 #include "server/jobs/device_views.h"
 #include "server/jobs/records.h"
 #include "server/jobs/spec.h"
+#include "server/users/credentials.h"
 
 namespace trainshed::server {
 namespace {
 
 // How often memory is measured while any job is alive. With none, the server sleeps.
 constexpr absl::Duration kTick = absl::Milliseconds(250);
-constexpr absl::Duration kHolderSurveyAge = absl::Seconds(5);
+constexpr absl::Duration kHolderListAge = absl::Seconds(5);
 // A worker speaks every second.
 constexpr absl::Duration kSilence = absl::Seconds(5);
 
@@ -267,7 +267,7 @@ void Coordinator::NoteWaiting(JobId waiter, const std::string& owner) {
   if (std::exchange(job->running->waits, second) != second) hooks_.changed(waiter);
 }
 
-absl::StatusOr<int> Coordinator::Summon(AttemptId wanted) {
+absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
   const absl::MutexLock lock(mutex_);
   const LiveJob* job = live_.Find(wanted.job);
   if (wanted.number != 0 && !FindAttempt(wanted).ok()) {
@@ -279,7 +279,7 @@ absl::StatusOr<int> Coordinator::Summon(AttemptId wanted) {
   }
   if (job->running) return job->running->number;
   // If that starts it, the change is announced as any other.
-  Step({scheduler::Summoned{wanted.job}});
+  Step({scheduler::WakeRequested{wanted.job}});
   return 0;
 }
 
@@ -293,7 +293,7 @@ void Coordinator::SetQuota(std::string owner, const scheduler::Quota& quota) {
   Step({scheduler::QuotaChanged{std::move(owner), quota}});
 }
 
-Coordinator::Overview Coordinator::Survey() {
+Coordinator::Overview Coordinator::Summarize() {
   const absl::MutexLock lock(mutex_);
   Step({});
   return {DescribeDevices(*scheduler_), scheduler_->host().Capacity(), scheduler_->queued_count(),
@@ -304,7 +304,7 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
   absl::StatusOr<scheduler::Reading> reading = parts_.probe->Read();
   if (reading.ok() && reading->available < scheduler_->host().limits().headroom) {
     // A job may be about to be stopped, and its user told who is to blame.
-    parts_.probe->Survey(kTick);
+    parts_.probe->FindHolders(kTick);
     reading = parts_.probe->Read();
   }
   if (reading.ok()) events.emplace_back(scheduler::HostMeasured{*std::move(reading)});
@@ -313,7 +313,7 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
     live_.Write(action, now);
   }
   CommitAndAct();
-  AnnounceProspects();
+  AnnounceGpuLimits();
   parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
   if (scheduler_->draining() && running_.empty() && live_.error().ok()) hooks_.drained();
   if (const absl::Time tick = NextTick(); tick < next_tick_) {
@@ -322,7 +322,7 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
   }
 }
 
-void Coordinator::OnGpusMeasured(GpuPool::Readings readings) {
+void Coordinator::OnGpusMeasured(GpuInventory::Readings readings) {
   std::vector<scheduler::Event> events;
   events.reserve(readings.gpus.size() + 1);
   for (scheduler::GpuReading& reading : readings.gpus) {
@@ -333,10 +333,10 @@ void Coordinator::OnGpusMeasured(GpuPool::Readings readings) {
   Step(std::move(events));
 }
 
-void Coordinator::AnnounceProspects() {
+void Coordinator::AnnounceGpuLimits() {
   for (const JobId id : running_) {
-    const std::vector<scheduler::GpuProspects> latest = scheduler_->ProspectsOf(id);
-    if (std::exchange(live_.Find(id)->running.value().prospects, latest) != latest)
+    const std::vector<scheduler::GpuLimits> latest = scheduler_->GpuLimitsOf(id);
+    if (std::exchange(live_.Find(id)->running.value().gpu_limits, latest) != latest)
       hooks_.changed(id);
   }
 }
@@ -412,7 +412,7 @@ void Coordinator::KeepTime() {
       }
       next = next_tick_;
     }
-    if (next != absl::InfiniteFuture()) parts_.probe->Survey(kHolderSurveyAge);
+    if (next != absl::InfiniteFuture()) parts_.probe->FindHolders(kHolderListAge);
     doorbell_.Wait(next - MonotonicNow());
   }
 }

@@ -13,9 +13,9 @@
 #include "base/doorbell.h"
 #include "scheduler/scheduler.h"
 #include "server/executor/executor.h"
-#include "server/gpu_pool.h"
-#include "server/host_probe.h"
 #include "server/jobs/live_jobs.h"
+#include "server/machine/gpu_inventory.h"
+#include "server/machine/host_probe.h"
 
 namespace trainshed::server {
 
@@ -31,7 +31,7 @@ class Coordinator final : public Executor::Listener {
     DiskReserve* reserve = nullptr;
     Executor* executor = nullptr;
     HostProbe* probe = nullptr;
-    GpuPool* gpus = nullptr;
+    GpuInventory* gpus = nullptr;
   };
 
   // They are called under the coordinator's lock, so they must only pass the word on.
@@ -81,11 +81,11 @@ class Coordinator final : public Executor::Listener {
   void NoteWaiting(JobId waiter, const std::string& owner);
   // For a client that wants to reach `wanted`, or any attempt if its number is 0. Returns the
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
-  absl::StatusOr<int> Summon(AttemptId wanted);
+  absl::StatusOr<int> Wake(AttemptId wanted);
   void Drain();
   void SetQuota(std::string owner, const scheduler::Quota& quota);
   // From a fresh reading.
-  Overview Survey();
+  Overview Summarize();
 
   // For workers, as in worker_service.proto. PERMISSION_DENIED unless the attempt is alive.
   absl::StatusOr<std::string> OwnerOf(AttemptId attempt) const;
@@ -119,11 +119,11 @@ class Coordinator final : public Executor::Listener {
 
   // Gives the events to the scheduler with a fresh reading, then commits and acts.
   void Step(std::vector<scheduler::Event> events) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void OnGpusMeasured(GpuPool::Readings readings);
+  void OnGpusMeasured(GpuInventory::Readings readings);
   void CommitAndAct() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // Brings the executor and the worker in line with the job's record, which the store must have.
   void Act(JobId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void AnnounceProspects() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AnnounceGpuLimits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void End(AttemptId attempt, v1::AttemptResult account) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndUnclaimedAttempts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KillSilentWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

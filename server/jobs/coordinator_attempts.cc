@@ -45,13 +45,13 @@ absl::StatusOr<v1::ClaimAttemptResponse> Coordinator::Claim(AttemptId attempt,
   }
   if (live_.IsAhead(attempt.job)) return live_.error();
   ASSIGN_OR_RETURN(v1::JobSpec spec, parts_.store->GetSpec(attempt.job));
-  v1::ClaimAttemptResponse briefing = BriefingOf(job->record, std::move(spec));
-  briefing.set_granted(job->record.live().claimant() == claimant &&
-                       !job->record.live().has_result());
-  *briefing.mutable_orders() = job->running.value().orders;
-  AddProspects(job->running.value().prospects, *briefing.mutable_orders());
-  AddGpuFacts(*scheduler_, briefing);
-  return briefing;
+  v1::ClaimAttemptResponse claim_response = ClaimResponseOf(job->record, std::move(spec));
+  claim_response.set_granted(job->record.live().claimant() == claimant &&
+                             !job->record.live().has_result());
+  *claim_response.mutable_orders() = job->running.value().orders;
+  AddGpuLimits(job->running.value().gpu_limits, *claim_response.mutable_orders());
+  AddGpuFacts(*scheduler_, claim_response);
+  return claim_response;
 }
 
 absl::StatusOr<v1::AttendResponse> Coordinator::Orders(AttemptId attempt) const {
@@ -59,7 +59,7 @@ absl::StatusOr<v1::AttendResponse> Coordinator::Orders(AttemptId attempt) const 
   ASSIGN_OR_RETURN(const LiveJob* job, FindAttempt(attempt));
   v1::AttendResponse orders = job->running.value().orders;
   orders.set_waits(job->running.value().waits);
-  AddProspects(job->running.value().prospects, orders);
+  AddGpuLimits(job->running.value().gpu_limits, orders);
   return orders;
 }
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 
 namespace trainshed::server {
 namespace {
@@ -40,16 +40,17 @@ v1::Device Describe(const scheduler::Device& device) {
 }
 
 // In a shell, DataParallel and device_map="auto" would have taken them all.
-void MentionOtherGpus(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse& briefing) {
-  const v1::JobSpec& spec = briefing.spec();
-  if (briefing.gpus().empty() || briefing.attempt() > 1 || spec.gpu().count() > 0 ||
+void MentionOtherGpus(const scheduler::Scheduler& scheduler,
+                      v1::ClaimAttemptResponse& claim_response) {
+  const v1::JobSpec& spec = claim_response.spec();
+  if (claim_response.gpus().empty() || claim_response.attempt() > 1 || spec.gpu().count() > 0 ||
       spec.built_in()) {
     return;
   }
-  const auto kind = static_cast<scheduler::DeviceKind>(briefing.gpus(0).kind());
+  const auto kind = static_cast<scheduler::DeviceKind>(claim_response.gpus(0).kind());
   const int64_t all = std::ranges::count(scheduler.devices(), kind, &scheduler::Device::kind);
   if (all < 2) return;
-  briefing.set_notice(
+  claim_response.set_notice(
       absl::StrCat("This job has 1 of the server's ", all, " GPUs; --gpus N gives it more."));
 }
 
@@ -82,10 +83,10 @@ void AddGpuUse(const scheduler::Scheduler& scheduler, scheduler::JobId job, v1::
   }
 }
 
-void AddGpuFacts(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse& briefing) {
-  briefing.set_placed_elsewhere(scheduler.cluster().has_value());
+void AddGpuFacts(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse& claim_response) {
+  claim_response.set_placed_elsewhere(scheduler.cluster().has_value());
   int place = 0;
-  for (v1::GpuGrant& grant : *briefing.mutable_gpus()) {
+  for (v1::GpuGrant& grant : *claim_response.mutable_gpus()) {
     if (scheduler.cluster()) {
       grant.clear_id();
       grant.set_number(place++);
@@ -96,14 +97,13 @@ void AddGpuFacts(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse
       grant.set_number(gpu->reading().number);
     }
   }
-  if (!scheduler.cluster()) MentionOtherGpus(scheduler, briefing);
+  if (!scheduler.cluster()) MentionOtherGpus(scheduler, claim_response);
 }
 
-void AddProspects(const std::vector<scheduler::GpuProspects>& prospects,
-                  v1::AttendResponse& orders) {
+void AddGpuLimits(const std::vector<scheduler::GpuLimits>& gpu_limits, v1::AttendResponse& orders) {
   for (int index = 0; index < orders.gpus_size(); ++index) {
-    const scheduler::GpuProspects seen =
-        index < std::ssize(prospects) ? prospects[index] : scheduler::GpuProspects();
+    const scheduler::GpuLimits seen =
+        index < std::ssize(gpu_limits) ? gpu_limits[index] : scheduler::GpuLimits();
     v1::GpuOrders& gpu = *orders.mutable_gpus(index);
     gpu.set_room_bytes(std::max(gpu.budget_bytes(), seen.room));
     gpu.set_ceiling_bytes(std::max(gpu.budget_bytes(), seen.ceiling));

@@ -15,8 +15,7 @@ std::vector<v1::Device> DescribeDevices(const scheduler::Scheduler& scheduler);
 // Each completes a message about the job's live attempt, made from its record, with what the store
 // does not keep.
 void AddGpuUse(const scheduler::Scheduler& scheduler, scheduler::JobId job, v1::Attempt& attempt);
-void AddGpuFacts(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse& briefing);
-void AddProspects(const std::vector<scheduler::GpuProspects>& prospects,
-                  v1::AttendResponse& orders);
+void AddGpuFacts(const scheduler::Scheduler& scheduler, v1::ClaimAttemptResponse& claim_response);
+void AddGpuLimits(const std::vector<scheduler::GpuLimits>& gpu_limits, v1::AttendResponse& orders);
 
 }  // namespace trainshed::server

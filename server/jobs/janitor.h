@@ -10,8 +10,8 @@
 #include "base/doorbell.h"
 #include "server/jobs/coordinator.h"
 #include "server/jobs/job_files.h"
-#include "server/layout.h"
 #include "server/store/blob_store.h"
+#include "server/store/layout.h"
 
 namespace trainshed::server {
 

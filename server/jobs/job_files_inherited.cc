@@ -11,7 +11,7 @@
 namespace trainshed::server {
 namespace {
 
-constexpr size_t kMostSources = 2000;
+constexpr size_t kMostSourceJobs = 2000;
 
 // An upload, by path.
 class Upload {
@@ -61,7 +61,7 @@ std::vector<JobRecord> JobFiles::SourcesOf(const JobRecord& record) const {
     pending.emplace_back(spec.resume_from(), resumed_is_wanted);
   };
   follow(record.job().spec(), true);
-  while (!pending.empty() && seen.size() < kMostSources) {
+  while (!pending.empty() && seen.size() < kMostSourceJobs) {
     const auto [text, wanted] = pending.back();
     pending.pop_back();
     const absl::StatusOr<JobId> id = ParseJobId(text);

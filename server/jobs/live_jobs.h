@@ -25,7 +25,7 @@ struct LiveJob {
     int number = 0;
     v1::AttendResponse orders;
     // As its worker was last woken for.
-    std::vector<scheduler::GpuProspects> prospects;
+    std::vector<scheduler::GpuLimits> gpu_limits;
     v1::AttendRequest usage;
     // See AttendResponse.waits.
     int64_t waits = 0;

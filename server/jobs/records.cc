@@ -270,29 +270,29 @@ v1::AttendResponse OrdersOf(const JobRecord& record) {
   return orders;
 }
 
-v1::ClaimAttemptResponse BriefingOf(const JobRecord& record, v1::JobSpec spec) {
+v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec spec) {
   const v1::Attempt& attempt = LastAttempt(record);
-  v1::ClaimAttemptResponse briefing;
-  briefing.set_job_id(record.job().id());
-  briefing.set_attempt(attempt.number());
-  briefing.set_hard_cap(!scheduler::MayGrow(SourceOf(attempt.host_budget_source())));
+  v1::ClaimAttemptResponse claim_response;
+  claim_response.set_job_id(record.job().id());
+  claim_response.set_attempt(attempt.number());
+  claim_response.set_hard_cap(!scheduler::MayGrow(SourceOf(attempt.host_budget_source())));
   for (const v1::DeviceUse& gpu : attempt.devices()) {
-    v1::GpuGrant& grant = *briefing.add_gpus();
+    v1::GpuGrant& grant = *claim_response.add_gpus();
     grant.set_id(gpu.id());
     grant.set_kind(gpu.kind());
     grant.set_hard_cap(!scheduler::MayGrow(SourceOf(gpu.budget_source())));
     grant.set_learned(gpu.budget_source() == v1::BUDGET_SOURCE_LEARNED);
   }
   if (attempt.number() > 1)
-    *briefing.mutable_previous() = record.job().attempts(attempt.number() - 2);
-  briefing.set_notice(attempt.placement());
-  briefing.set_threads(spec.cpus());
-  briefing.set_microbatch(attempt.microbatch());
+    *claim_response.mutable_previous() = record.job().attempts(attempt.number() - 2);
+  claim_response.set_notice(attempt.placement());
+  claim_response.set_threads(spec.cpus());
+  claim_response.set_microbatch(attempt.microbatch());
   if (const absl::Duration timeout = FromProto(spec.timeout()); timeout > absl::ZeroDuration()) {
-    *briefing.mutable_time_left() = ToProto(timeout - FromProto(record.history().run_time()));
+    *claim_response.mutable_time_left() = ToProto(timeout - FromProto(record.history().run_time()));
   }
-  *briefing.mutable_spec() = std::move(spec);
-  return briefing;
+  *claim_response.mutable_spec() = std::move(spec);
+  return claim_response;
 }
 
 v1::AttemptResult LostResult(std::string_view detail) {

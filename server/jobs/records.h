@@ -36,7 +36,7 @@ std::vector<JobId> DirectSources(const v1::JobSpec& spec);
 AttemptId LiveAttemptOf(const JobRecord& record);
 v1::AttendResponse OrdersOf(const JobRecord& record);
 // All but `granted` and `orders`. `spec` is the whole spec.
-v1::ClaimAttemptResponse BriefingOf(const JobRecord& record, v1::JobSpec spec);
+v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec spec);
 
 // The result of an attempt whose worker is gone without giving one.
 v1::AttemptResult LostResult(std::string_view detail);

@@ -10,7 +10,7 @@
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 
 namespace trainshed::server {
 namespace {

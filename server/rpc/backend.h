@@ -2,14 +2,14 @@
 
 #include <functional>
 
+#include "server/config/settings.h"
 #include "server/executor/executor.h"
-#include "server/host_probe.h"
 #include "server/jobs/coordinator.h"
 #include "server/jobs/intake.h"
 #include "server/jobs/janitor.h"
+#include "server/machine/host_probe.h"
 #include "server/rpc/channel_board.h"
 #include "server/rpc/stream_hub.h"
-#include "server/settings.h"
 #include "server/store/blob_store.h"
 #include "server/store/disk_reserve.h"
 #include "server/store/log_store.h"
@@ -26,7 +26,7 @@ struct Backend {
   const BlobStore* blobs = nullptr;
   DiskReserve* reserve = nullptr;
   HostProbe* probe = nullptr;
-  GpuPool* gpus = nullptr;
+  GpuInventory* gpus = nullptr;
   Coordinator* coordinator = nullptr;
   const Intake* intake = nullptr;
   const JobFiles* files = nullptr;

@@ -4,7 +4,7 @@
 #include "base/rpc/channel.h"
 #include "base/status_macros.h"
 #include "grpcpp/server_context.h"
-#include "server/credentials.h"
+#include "server/users/credentials.h"
 
 namespace trainshed::server {
 

@@ -5,8 +5,8 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "server/ids.h"
 #include "server/rpc/backend.h"
+#include "server/store/ids.h"
 
 namespace grpc {
 class ServerContextBase;

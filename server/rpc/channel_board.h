@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 
 namespace trainshed::server {
 

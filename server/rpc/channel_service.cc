@@ -119,7 +119,7 @@ class ClientEnd final : public ClientReactor, public StreamHub::Stream {
       if (finished_ || worker_ != nullptr) return;
       wanted = wanted_;
     }
-    const absl::StatusOr<int> live = backend().coordinator->Summon(wanted);
+    const absl::StatusOr<int> live = backend().coordinator->Wake(wanted);
     const absl::MutexLock lock(exchange_.mutex);
     if (finished_ || worker_ != nullptr) return;
     if (!live.ok()) return End(live.status());

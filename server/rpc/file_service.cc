@@ -15,7 +15,7 @@
 namespace trainshed::server {
 namespace {
 
-constexpr Bytes kChunkSize = KiB(512);
+constexpr Bytes kFileChunkSize = KiB(512);
 
 class FileService final : public v1::FileService::Service {
  public:
@@ -30,7 +30,7 @@ class FileService final : public v1::FileService::Service {
     for (v1::JobFile& file : *listing->mutable_files()) {
       size += static_cast<Bytes>(file.ByteSizeLong());
       *part.add_files() = std::move(file);
-      if (size < kChunkSize) continue;
+      if (size < kFileChunkSize) continue;
       if (!writer->Write(std::exchange(part, {}))) return grpc::Status::CANCELLED;
       size = 0;
     }
@@ -129,11 +129,12 @@ class FileService final : public v1::FileService::Service {
     };
     // A client checks a blob's digest, and so needs its zeros even where the disk has none.
     for (Bytes offset = request.offset(); is_blob && offset < entry.size_bytes();
-         offset += kChunkSize) {
-      RETURN_IF_ERROR(send(offset, kChunkSize));
+         offset += kFileChunkSize) {
+      RETURN_IF_ERROR(send(offset, kFileChunkSize));
     }
     if (!is_blob)
-      RETURN_IF_ERROR(ForEachPiece(file, request.offset(), entry.size_bytes(), kChunkSize, send));
+      RETURN_IF_ERROR(
+          ForEachPiece(file, request.offset(), entry.size_bytes(), kFileChunkSize, send));
     return check_unchanged();
   }
 

@@ -5,7 +5,7 @@
 #include "server/jobs/log_cursor.h"
 #include "server/jobs/resume.h"
 #include "server/jobs/spec.h"
-#include "server/login_session.h"
+#include "server/machine/login_session.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/hub_reactor.h"
 #include "server/rpc/services.h"

@@ -4,8 +4,8 @@
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
-#include "server/network.h"
 #include "server/rpc/backend.h"
+#include "server/rpc/network.h"
 
 namespace trainshed::server {
 

@@ -8,7 +8,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 
 namespace trainshed::server {
 

@@ -65,12 +65,12 @@ absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Prin
 
 std::vector<v1::Device> ViewDevices(const Backend& backend, const Principal& principal) {
   backend.gpus->Refresh();
-  const std::vector<Holder> holders = backend.probe->Survey(absl::ZeroDuration());
-  std::vector<v1::Device> devices = backend.coordinator->Survey().devices;
+  const std::vector<Holder> holders = backend.probe->FindHolders(absl::ZeroDuration());
+  std::vector<v1::Device> devices = backend.coordinator->Summarize().devices;
   for (const Holder& holder : holders) {
     AddHolder(holder.pid, holder.name, holder.held, devices.front());
   }
-  for (const GpuPool::Listing& gpu : backend.gpus->List()) {
+  for (const GpuInventory::Listing& gpu : backend.gpus->List()) {
     const auto device = std::ranges::find(devices, gpu.id, &v1::Device::id);
     if (device == devices.end()) continue;
     device->set_model(gpu.model);
@@ -88,7 +88,7 @@ std::vector<v1::Device> ViewDevices(const Backend& backend, const Principal& pri
 }
 
 v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal) {
-  const Coordinator::Overview overview = backend.coordinator->Survey();
+  const Coordinator::Overview overview = backend.coordinator->Summarize();
   v1::ServerInfo info = backend.info;
   info.set_user(principal.name);
   info.set_admin(principal.admin);

@@ -5,7 +5,7 @@
 #include "server/rpc/caller.h"
 #include "server/rpc/hub_reactor.h"
 #include "server/rpc/services.h"
-#include "server/web/memory_history.h"
+#include "server/store/memory_history.h"
 #include "trainshed/v1/worker_service.grpc.pb.h"
 
 namespace trainshed::server {
@@ -21,7 +21,7 @@ class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
         channels_(backend.channels),
         attempt_(attempt),
         history_(
-            web::MemoryHistoryFile(backend.layout, attempt),
+            MemoryHistoryFile(backend.layout, attempt),
             [reserve = backend.reserve](Bytes size) { return reserve->CheckRoom(size).ok(); }) {
     StartRead(&usage_);
   }
@@ -48,7 +48,7 @@ class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
   Coordinator* const coordinator_;
   const ChannelBoard* const channels_;
   const AttemptId attempt_;
-  web::MemoryRecorder history_;
+  MemoryRecorder history_;
   v1::AttendRequest usage_;
   std::string last_sent_;
 };

@@ -5,7 +5,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 
 namespace trainshed::server {
 

@@ -11,9 +11,9 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
-#include "server/ids.h"
-#include "server/layout.h"
 #include "server/store/commit_mark.h"
+#include "server/store/ids.h"
+#include "server/store/layout.h"
 #include "trainshed/store/v1/records.pb.h"
 
 namespace rocksdb {

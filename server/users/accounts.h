@@ -6,7 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "base/account.h"
-#include "server/layout.h"
+#include "server/store/layout.h"
 #include "server/users/users.h"
 
 namespace trainshed::server {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "absl/status/statusor.h"
-#include "server/settings.h"
+#include "server/config/settings.h"
 #include "server/users/users.h"
 #include "trainshed/v1/spec.pb.h"
 

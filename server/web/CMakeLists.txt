@@ -1,8 +1,3 @@
-# What the rest of the server feeds, whether or not anyone is looking.
-trainshed_library(server_history
-  SOURCES job_tally.cc memory_history.cc
-  DEPS server_store)
-
 set(page api.js charts.js devices.js dom.js format.js graphics.css history.js icon.svg index.html
          job.js log.js main.js overview.js page.css)
 list(TRANSFORM page PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/page/)
@@ -14,8 +9,8 @@ add_custom_command(
   VERBATIM)
 
 trainshed_library(server_http
-  SOURCES acceptor.cc connection.cc http.cc log_window.cc passes.cc
-  DEPS server_store OpenSSL::SSL)
+  SOURCES acceptor.cc connection.cc http.cc job_tally.cc log_window.cc passes.cc
+  DEPS httplib server_store)
 # Optimising cpp-httplib takes the compiler far longer than it could ever save.
 set_source_files_properties(http.cc PROPERTIES COMPILE_OPTIONS -Og)
 
@@ -24,4 +19,4 @@ find_library(PROMETHEUS_CORE prometheus-cpp-core REQUIRED)
 
 trainshed_library(server_web
   SOURCES api.cc ${CMAKE_CURRENT_BINARY_DIR}/assets.cc dashboard.cc metrics.cc
-  DEPS base_json server_history server_http server_rpc ${PROMETHEUS_CORE})
+  DEPS base_json server_http server_rpc ${PROMETHEUS_CORE})

@@ -15,8 +15,8 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/rpc/views.h"
+#include "server/store/memory_history.h"
 #include "server/web/log_window.h"
-#include "server/web/memory_history.h"
 
 namespace trainshed::server::web {
 namespace {
@@ -54,9 +54,9 @@ std::string Rows(const Backend& backend, const Principal& principal, const std::
 
 Response Overview(const Backend& backend, const JobTally& tally, const Principal& principal) {
   const std::string devices = ToJson(ViewDevices(backend, principal));
-  const JobTally::Live live =
-      tally.Survey(principal.admin ? std::nullopt : std::optional<std::string_view>(principal.name),
-                   kMaxLiveRows);
+  const JobTally::Live live = tally.ListLive(
+      principal.admin ? std::nullopt : std::optional<std::string_view>(principal.name),
+      kMaxLiveRows);
   return JsonResponse(absl::StrCat(
       R"({"server":)", ToJson(ViewServer(backend, principal)), R"(,"devices":)", devices,
       R"(,"running":)", Rows(backend, principal, live.running, v1::JOB_STATE_RUNNING),

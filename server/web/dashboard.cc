@@ -11,7 +11,7 @@
 #include "absl/time/clock.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "server/certificate.h"
+#include "server/rpc/certificate.h"
 #include "server/rpc/views.h"
 #include "server/web/api.h"
 #include "server/web/assets.h"

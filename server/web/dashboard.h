@@ -6,8 +6,8 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/config/settings.h"
 #include "server/rpc/backend.h"
-#include "server/settings.h"
 #include "server/web/acceptor.h"
 #include "server/web/http.h"
 #include "server/web/job_tally.h"

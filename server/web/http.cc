@@ -3,9 +3,6 @@
 #include <memory>
 
 #include "absl/time/clock.h"
-
-// Browsers put all of a host's cookies on one line.
-#define CPPHTTPLIB_HEADER_MAX_LENGTH 32768
 #include "httplib.h"
 
 namespace trainshed::server::web {

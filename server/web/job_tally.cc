@@ -57,7 +57,7 @@ JobTally::Totals JobTally::totals() const {
   return totals_;
 }
 
-JobTally::Live JobTally::Survey(std::optional<std::string_view> owner, size_t limit) const {
+JobTally::Live JobTally::ListLive(std::optional<std::string_view> owner, size_t limit) const {
   Live live;
   std::vector<std::pair<int64_t, JobId>> queued;
   {

@@ -9,7 +9,7 @@
 
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "server/ids.h"
+#include "server/store/ids.h"
 #include "server/store/store.h"
 
 namespace trainshed::server::web {
@@ -61,7 +61,7 @@ class JobTally {
 
   Totals totals() const;
   // One owner's jobs, or everyone's. Each list holds the first `limit`.
-  Live Survey(std::optional<std::string_view> owner, size_t limit) const;
+  Live ListLive(std::optional<std::string_view> owner, size_t limit) const;
 
  private:
   struct Entry {

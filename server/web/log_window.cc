@@ -8,7 +8,7 @@ namespace trainshed::server::web {
 namespace {
 
 // It holds a whole frame wherever it starts.
-constexpr Bytes kPieceSize = 2 * (kFrameHeaderSize + kMaxFramePayload);
+constexpr Bytes kReadSize = 2 * (kFrameHeaderSize + kMaxFramePayload);
 // Metrics may be few and far between, so a request looks through much more than it returns.
 constexpr Bytes kMetricsSearch = MiB(32);
 constexpr Bytes kMetricsReturned = MiB(1);
@@ -52,7 +52,7 @@ absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, B
   LogWindow window{.start = start, .end = start, .size = logs.Size(attempt)};
   while (true) {
     const Bytes before = window.end;
-    ASSIGN_OR_RETURN(const std::string bytes, logs.Read(attempt, before, kPieceSize));
+    ASSIGN_OR_RETURN(const std::string bytes, logs.Read(attempt, before, kReadSize));
     Extend(window, bytes, part);
     if (part == LogPart::kText || window.end == before || window.end - start >= kMetricsSearch ||
         (!window.chunks.empty() && std::ssize(window.chunks[0].data) >= kMetricsReturned)) {
@@ -64,7 +64,7 @@ absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, B
 absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, AttemptId attempt, Bytes end) {
   LogWindow window{.size = logs.Size(attempt)};
   end = std::min(end, window.size);
-  window.end = std::max<Bytes>(0, end - kPieceSize);
+  window.end = std::max<Bytes>(0, end - kReadSize);
   ASSIGN_OR_RETURN(const std::string bytes, logs.Read(attempt, window.end, end - window.end));
   window.start = Extend(window, bytes, LogPart::kText);
   return window;

@@ -64,7 +64,7 @@ class Exposition {
 };
 
 void AddJobs(const JobTally& tally, absl::Time now, Exposition& out) {
-  const JobTally::Live live = tally.Survey(std::nullopt, 0);
+  const JobTally::Live live = tally.ListLive(std::nullopt, 0);
   JobTally::Totals totals = tally.totals();
   out.Gauge("jobs", "Jobs that have not ended.")
       .Add(live.queued_count, {{"state", "queued"}})

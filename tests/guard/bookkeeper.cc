@@ -1,4 +1,4 @@
-// Plays the worker's part for the guard's tests, with the worker's own GuardAccount.
+// Plays the worker's part for the guard's tests, with the worker's own GuardTally.
 //
 // usage: guard_bookkeeper FILE WAIT_LIMIT_SECONDS ID...
 // Each line of input is answered with one:
@@ -14,18 +14,17 @@
 #include <string>
 #include <vector>
 
-#include "worker/guard/account.h"
+#include "worker/guard/tally.h"
 
 int main(int argc, char** argv) {
-  using trainshed::worker::GuardAccount;
+  using trainshed::worker::GuardTally;
   if (argc < 3) return 2;
-  std::vector<GuardAccount::Gpu> gpus;
+  std::vector<GuardTally::Gpu> gpus;
   for (int i = 3; i < argc; ++i) gpus.push_back({.id = argv[i]});
-  const auto made =
-      GuardAccount::Create(argv[1], gpus, absl::Seconds(std::strtod(argv[2], nullptr)));
+  const auto made = GuardTally::Create(argv[1], gpus, absl::Seconds(std::strtod(argv[2], nullptr)));
   std::cout << std::unitbuf << (made.ok() ? "ok" : made.status().message()) << '\n';
   if (!made.ok()) return 1;
-  GuardAccount& account = **made;
+  GuardTally& tally = **made;
 
   std::string command;
   int number = 0;
@@ -34,17 +33,17 @@ int main(int argc, char** argv) {
       trainshed::worker::GuardLimits limits;
       std::cin >> limits.budget >> limits.room >> limits.ceiling >> limits.uncounted >>
           limits.worth_waiting;
-      account.SetLimits(number, limits);
+      tally.SetLimits(number, limits);
       std::cout << "ok\n";
     } else if (command == "read") {
-      const trainshed::worker::GuardReading read = account.Read(number);
+      const trainshed::worker::GuardReading read = tally.Read(number);
       std::cout << read.counted << ' ' << read.high_water << ' ' << read.wanted << ' '
                 << read.refused_total << ' ' << read.refused_size << ' ' << read.refusals << ' '
                 << read.touched << ' ' << read.processes << '\n';
     } else if (command == "needed") {
-      std::cout << account.Read(number).needed << '\n';
+      std::cout << tally.Read(number).needed << '\n';
     } else {
-      pollfd bell = {.fd = account.fd(), .events = POLLIN};
+      pollfd bell = {.fd = tally.fd(), .events = POLLIN};
       std::cout << poll(&bell, 1, number) << '\n';
     }
   }

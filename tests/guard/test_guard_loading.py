@@ -56,9 +56,9 @@ def test_without_an_account_every_call_goes_through(gpus, make_job, vendor, rout
 
 
 @pytest.mark.parametrize(
-    ("content", "reason"), [(None, "No such file"), ("text", "not an account of this version")]
+    ("content", "reason"), [(None, "No such file"), ("text", "not a tally of this version")]
 )
-def test_an_unusable_account_is_named_once_and_the_program_runs(job, tmp_path, content, reason):
+def test_an_unusable_tally_is_named_once_and_the_program_runs(job, tmp_path, content, reason):
     other = tmp_path / "other"
     if content:
         other.write_text(content)

@@ -71,7 +71,7 @@ def test_exec_drops_the_count(job):
     assert (job.read().counted, job.read().processes) == (100 * MIB, 1)
 
 
-def test_a_process_may_read_the_account_and_clear_its_environment(job):
+def test_a_process_may_read_the_tally_and_clear_its_environment(job):
     job.limit(100 * MIB)
     process = job.process()
     process("os.environ.clear()")
@@ -204,7 +204,7 @@ def test_a_process_with_no_seat_is_refused_with_a_reason(job):
         fcntl.lockf(account, fcntl.LOCK_EX)
         assert process.alloc(1) is None
     assert process.alloc(1)
-    assert "cannot join its job's account" in process.communicate()[1]
+    assert "cannot join its job's tally" in process.communicate()[1]
 
 
 @pytest.mark.parametrize(

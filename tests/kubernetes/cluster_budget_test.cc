@@ -61,7 +61,7 @@ class ClusterBudgetTest : public testing::Test {
     return running_.at(job).shares.at(share).budget;
   }
 
-  Cluster cluster_{.first_memory = GiB(4), .max_memory = GiB(8), .max_pending = 2};
+  ClusterLimits cluster_{.first_memory = GiB(4), .max_memory = GiB(8), .max_pending = 2};
   absl::Time now_ = absl::UnixEpoch();
   std::optional<Scheduler> scheduler_;
   std::map<JobId, StartAttempt> running_;
@@ -94,13 +94,13 @@ TEST_F(ClusterBudgetTest, AnOomRaisesTheNextRequestUpToTheLargest) {
   EXPECT_THAT(recovery_, HasSubstr("it needs more than 8 GiB"));
 }
 
-TEST_F(ClusterBudgetTest, LikeJobsAskForWhatWasMeasured) {
+TEST_F(ClusterBudgetTest, SimilarJobsAskForWhatWasMeasured) {
   End(Submit({.profile_key = "a"}), {.peak = MiB(1000)});
   EXPECT_EQ(Budget(Submit({.profile_key = "a"})), MiB(1232));
   EXPECT_EQ(Budget(Submit({.profile_key = "b"})), GiB(4));
 }
 
-TEST_F(ClusterBudgetTest, PodsThatWaitForANodeHoldBackOnlyTheirOwnersLikeJobs) {
+TEST_F(ClusterBudgetTest, PodsThatWaitForANodeHoldBackOnlyTheirOwnersSimilarJobs) {
   AddGpus(/*shared=*/false);
   const JobId first = Submit(OnGpu());
   Submit(OnGpu());
@@ -132,7 +132,7 @@ TEST_F(ClusterBudgetTest, GpusAreWholeUnlessTheyCanBeShared) {
   End(Submit(OnGpu()), {.gpu_peak = GiB(3)});
   const JobId part = Submit(OnGpu());
   EXPECT_EQ(Budget(part, 1), GiB(3) + MiB(112));
-  EXPECT_EQ(scheduler_->ProspectsOf(part).at(0).ceiling, Budget(part, 1));
+  EXPECT_EQ(scheduler_->GpuLimitsOf(part).at(0).ceiling, Budget(part, 1));
   End(part, {.cause = Cause::kDeviceOom, .gpu_needed = GiB(10)});
   EXPECT_GT(Budget(part, 1), GiB(10));
   EXPECT_LT(Budget(part, 1), GiB(11));

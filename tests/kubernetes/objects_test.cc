@@ -1,8 +1,8 @@
 // The manifests that the server writes, and the pods that it reads.
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/kubernetes/manifest.h"
-#include "server/kubernetes/pod_status.h"
+#include "server/executor/kubernetes/manifest.h"
+#include "server/executor/kubernetes/pod_status.h"
 
 namespace trainshed::server::kubernetes {
 namespace {

@@ -149,7 +149,7 @@ def test_an_oom_resumes_from_the_checkpoint_in_a_larger_pod(user, killer):
     assert last["host_budget_bytes"] > size * MIB > first["host_budget_bytes"]
     assert b"saved 12" in user.logs(job_id).stdout
 
-    # The next like job asks at once for what this one was measured to need.
+    # The next similar job asks at once for what this one was measured to need.
     if killer == "worker":
         [again] = user.wait(user.submit(*shell(script)))["attempts"]
         assert again["host_budget_source"] == "learned"

@@ -1,5 +1,5 @@
 #include "gmock/gmock.h"
-#include "scheduler/admission.h"
+#include "scheduler/queue.h"
 #include "tests/scheduler/scheduler_fixture.h"
 
 namespace trainshed::scheduler {

@@ -101,7 +101,7 @@ class GpuTest : public SchedulerTest {
 
   std::string GpuOf(JobId job) { return Of(job).gpus.at(0).device; }
   Bytes BudgetOf(JobId job) { return Of(job).gpus.at(0).budget; }
-  GpuProspects ProspectsOf(JobId job) const { return scheduler_.ProspectsOf(job).at(0); }
+  GpuLimits GpuLimitsOf(JobId job) const { return scheduler_.GpuLimitsOf(job).at(0); }
   const Ledger& FirstGpu() const { return scheduler_.devices().at(1).ledger(); }
 
   std::map<std::string, Card> cards_;

@@ -26,8 +26,8 @@ class NeighboursTest : public GpuTest {
 
 TEST_F(NeighboursTest, GrowthIsGrantedWhileThereIsRoomAndDoesNotShrinkBack) {
   Start();
-  EXPECT_EQ(ProspectsOf(older_).room, GiB(16) - BudgetOf(younger_));
-  EXPECT_EQ(ProspectsOf(older_).ceiling, GiB(16));
+  EXPECT_EQ(GpuLimitsOf(older_).room, GiB(16) - BudgetOf(younger_));
+  EXPECT_EQ(GpuLimitsOf(older_).ceiling, GiB(16));
   Ask(older_, GiB(8));
   Pass(absl::Seconds(1));
   EXPECT_GE(BudgetOf(older_), GiB(8));
@@ -44,7 +44,7 @@ TEST_F(NeighboursTest, TheOneThatGrewWaitsAndIsFirstToGetWhatComesFree) {
 
   End(younger_);
   EXPECT_LT(BudgetOf(older_), GiB(12));
-  EXPECT_EQ(ProspectsOf(older_).ceiling, GiB(16)) << "the guard would refuse it now";
+  EXPECT_EQ(GpuLimitsOf(older_).ceiling, GiB(16)) << "the guard would refuse it now";
   cards_["a"].jobs.erase(younger_);
   Read();
   EXPECT_GE(BudgetOf(older_), GiB(12));
@@ -61,7 +61,7 @@ TEST_F(NeighboursTest, WhatANeighbourIsGivingBackIsNotTakenForAnotherPrograms) {
   Read();
   Tell(younger_, {GiB(1), GiB(6)});
   ReadFor(absl::Seconds(2));
-  EXPECT_EQ(ProspectsOf(older_).ceiling, GiB(16));
+  EXPECT_EQ(GpuLimitsOf(older_).ceiling, GiB(16));
 
   card.jobs[younger_] = GiB(1);
   Read();
@@ -97,7 +97,7 @@ TEST_F(NeighboursTest, WhatAJobTookAfterTheLastReadingIsWaitedForToo) {
   Hold(brief, GiB(1));
   cards_["a"].others = GiB(3);
   Finish(brief);
-  EXPECT_EQ(ProspectsOf(older_).ceiling, GiB(16));
+  EXPECT_EQ(GpuLimitsOf(older_).ceiling, GiB(16));
 }
 
 TEST_F(NeighboursTest, InADeadlockTheYoungestYieldsAndComesBackLarger) {
@@ -124,10 +124,10 @@ TEST_F(GpuTest, InADeadlockOfJobsThatCannotRerunAnAllocationIsRefusedInstead) {
   for (const JobId job : jobs) Ask(job, GiB(12));
   Pass(absl::Seconds(1));
   EXPECT_FALSE(Of(jobs[0]).stop || Of(jobs[1]).stop);
-  EXPECT_EQ(ProspectsOf(jobs[0]).ceiling, GiB(16));
-  EXPECT_EQ(ProspectsOf(jobs[1]).ceiling, BudgetOf(jobs[1]));
+  EXPECT_EQ(GpuLimitsOf(jobs[0]).ceiling, GiB(16));
+  EXPECT_EQ(GpuLimitsOf(jobs[1]).ceiling, BudgetOf(jobs[1]));
   Hold(jobs[1], GiB(6));
-  EXPECT_EQ(ProspectsOf(jobs[1]).ceiling, GiB(16));
+  EXPECT_EQ(GpuLimitsOf(jobs[1]).ceiling, GiB(16));
 }
 
 TEST_F(GpuTest, APausedJobGetsWhatANeighbourHasLongLeftUntouched) {
@@ -172,7 +172,7 @@ TEST_F(GpuTest, OnSeveralGpusAJobThatCannotRerunIsRefusedBeforeItsCollectivesTim
   Ask(job, GiB(12));
   Pass(kLongestCollectivePause);
   EXPECT_FALSE(Of(job).stop);
-  EXPECT_EQ(ProspectsOf(job).ceiling, BudgetOf(job));
+  EXPECT_EQ(GpuLimitsOf(job).ceiling, BudgetOf(job));
   EXPECT_LT(GpuWaitLimit(absl::InfiniteDuration(), /*on_demand=*/false, /*gpus=*/2),
             absl::Minutes(10));
 }
@@ -183,8 +183,8 @@ TEST_F(GpuTest, ANewJobWaitsForANeighboursSpareMemoryButNotForItsEnd) {
   Hold(neighbour, GiB(4));
   const JobId job = Submit(Undeclared("new"));
   Hold(job, GiB(1));
-  EXPECT_EQ(ProspectsOf(job).room, GiB(4));
-  EXPECT_EQ(ProspectsOf(job).trial_limit, GiB(16) - WithMargin(GiB(4), DeviceKind::kCuda));
+  EXPECT_EQ(GpuLimitsOf(job).room, GiB(4));
+  EXPECT_EQ(GpuLimitsOf(job).trial_limit, GiB(16) - WithMargin(GiB(4), DeviceKind::kCuda));
 
   // However long it waits, it has done no work.
   for (int second = 0; second < 30; ++second) {
@@ -192,10 +192,10 @@ TEST_F(GpuTest, ANewJobWaitsForANeighboursSpareMemoryButNotForItsEnd) {
     Pass(absl::Seconds(1));
   }
   Hold(neighbour, GiB(12));
-  EXPECT_EQ(ProspectsOf(job).trial_limit, GiB(4));
+  EXPECT_EQ(GpuLimitsOf(job).trial_limit, GiB(4));
   Settle(job, GiB(1));
   Hold(job, GiB(3));
-  EXPECT_EQ(ProspectsOf(job).trial_limit, std::nullopt);
+  EXPECT_EQ(GpuLimitsOf(job).trial_limit, std::nullopt);
 }
 
 TEST_F(GpuTest, ATrialIsNeitherLearnedNorKeptInALearnedBudget) {
@@ -220,7 +220,7 @@ TEST_F(GpuTest, OneRunOfASweepThatFindsTooLittleRoomTeachesTheRest) {
   EXPECT_EQ(Of(second).attempts, 0);
   Finish(neighbour);
   EXPECT_GE(BudgetOf(first), GiB(7));
-  EXPECT_EQ(ProspectsOf(first).trial_limit, std::nullopt) << "a refusal would only kill it again";
+  EXPECT_EQ(GpuLimitsOf(first).trial_limit, std::nullopt) << "a refusal would only kill it again";
 }
 
 TEST_F(GpuTest, WhatWasGuessedAfterAShortfallIsGivenBackOnceTheJobSettles) {
@@ -294,7 +294,7 @@ TEST_F(GpuTest, WhatNoGpuCouldGiveHalvesTheMicrobatchAndThenFails) {
 TEST_F(GpuTest, ADeclaredCapNeverGrows) {
   AddGpu("a", GiB(12));
   const JobId job = Submit(Capped(GiB(2)));
-  EXPECT_EQ(ProspectsOf(job).ceiling, GiB(2));
+  EXPECT_EQ(GpuLimitsOf(job).ceiling, GiB(2));
   Finish(job, {.cause = Cause::kDeviceOom, .gpu_needed = GiB(3)});
   EXPECT_THAT(Of(job).recovery, HasSubstr("2 GiB is a hard cap"));
 }

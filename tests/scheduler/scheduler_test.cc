@@ -1,5 +1,5 @@
 #include "gmock/gmock.h"
-#include "scheduler/admission.h"
+#include "scheduler/queue.h"
 #include "scheduler/recovery.h"
 #include "tests/scheduler/scheduler_fixture.h"
 
@@ -174,7 +174,7 @@ TEST_F(BudgetTest, AFirstRunIsGenerousAndShrinksOnceItHasSettled) {
   EXPECT_EQ(Of(job).budget, MiB(632));
 }
 
-TEST_F(BudgetTest, LikeJobsLearnFromSuccessesAlone) {
+TEST_F(BudgetTest, SimilarJobsLearnFromSuccessesAlone) {
   End(Submit({.profile_key = "a"}), {.cause = Cause::kUserError, .peak = MiB(10)});
   const JobId second = Submit({.profile_key = "a"});
   EXPECT_EQ(Of(second).source, BudgetSource::kFirstRun);
@@ -373,15 +373,15 @@ TEST_F(RecoveryTest, TheTimeoutCoversAllAttempts) {
   EXPECT_EQ(Of(job).recovery, "Not retried: it has used up its timeout.");
 }
 
-TEST_F(RecoveryTest, AJobOnDemandRestsAfterAnyEndingUntilItIsSummoned) {
+TEST_F(RecoveryTest, AJobOnDemandRestsAfterAnyEndingUntilItIsWoken) {
   const JobId job = Submit({.retries = 0, .max_attempts = 4, .on_demand = true});
   for (const Cause cause : {Cause::kNone, Cause::kUserError, Cause::kNativeCrash}) {
-    Apply(Summoned{job});  // Too early to count.
+    Apply(WakeRequested{job});  // Too early to count.
     End(job, {.cause = cause});
     Pass(absl::Hours(1));
     EXPECT_EQ(Why(job), "waiting for a client to connect");
     EXPECT_EQ(scheduler_.host().charged(), 0);
-    Apply(Summoned{job});
+    Apply(WakeRequested{job});
     ASSERT_TRUE(Of(job).running);
   }
   End(job, {.cause = Cause::kNativeCrash});

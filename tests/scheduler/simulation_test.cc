@@ -23,9 +23,9 @@ constexpr size_t kMostLiveJobs = 40;
 struct SimulatedJob {
   Job stored;
   // What it will use by its end.
-  Bytes appetite = 0;
+  Bytes demand = 0;
   bool cancel_requested = false;
-  // A yield promised at least this, if so much is on offer.
+  // A yield promised at least this, if so much is available.
   Bytes promised = 0;
 
   int64_t started = 0;
@@ -110,11 +110,11 @@ class Simulation {
 
   void Submit() {
     SimulatedJob job{.stored = {.id = JobId{++last_id_}},
-                     .appetite = MiB(Chance(80) ? Between(50, 4000) : Between(4000, 20'000))};
+                     .demand = MiB(Chance(80) ? Between(50, 4000) : Between(4000, 20'000))};
     Request& request = job.stored.request;
     request.profile_key = absl::StrCat(Between(0, 300));
     if (Chance(40)) {
-      const Bytes size = std::min(kCapacity, job.appetite * Between(8, 20) / 10);
+      const Bytes size = std::min(kCapacity, job.demand * Between(8, 20) / 10);
       request.memory = {Chance(80) ? size : size / 2, size};
     }
     request.cpus = Chance(20) ? static_cast<int>(Between(1, kConfig.cpus)) : 0;
@@ -158,11 +158,11 @@ class Simulation {
     SimulatedJob& job = jobs_.at(id);
     if (job.attempt().stop)
       return EndAttemptOf(id, {.cause = Cause::kCancelled, .obeyed_stop = true});
-    if (job.used == job.appetite && !job.Paused() && may_finish) return EndAttemptOf(id, {});
+    if (job.used == job.demand && !job.Paused() && may_finish) return EndAttemptOf(id, {});
     const Bytes budget = job.host().budget;
     if (!job.Paused()) {
       job.used = std::min(
-          {job.appetite, job.used + job.appetite / Between(1, 4), budget + MiB(Between(1, 60))});
+          {job.demand, job.used + job.demand / Between(1, 4), budget + MiB(Between(1, 60))});
       job.has_checkpoint = job.has_checkpoint || Chance(20);
     }
     if (!MayGrow(job.host().source) && job.used > budget) {
@@ -284,7 +284,7 @@ class Simulation {
       job.promised = job.host().budget * 3 / 2;
       EXPECT_LE(end.history.crashes, job.stored.history.crashes) << "a yield cost a retry";
     }
-    if (end.history.microbatch < job.stored.history.microbatch) job.appetite = job.appetite * 2 / 3;
+    if (end.history.microbatch < job.stored.history.microbatch) job.demand = job.demand * 2 / 3;
     job.stored.history = end.history;
     job.stored.attempt.reset();
   }

@@ -106,8 +106,8 @@ class CoordinatorTest : public ScratchFolderTest {
   DiskReserve reserve_{root_ / "reserve"};
   HostProbe probe_{[](pid_t) { return false; }};
   NotingExecutor executor_;
-  std::unique_ptr<GpuPool> gpus_ =
-      GpuPool::Open({.chosen = std::vector<std::string>()}, &executor_).value();
+  std::unique_ptr<GpuInventory> gpus_ =
+      GpuInventory::Open({.chosen = std::vector<std::string>()}, &executor_).value();
   std::unique_ptr<Store> store_;
   std::unique_ptr<Coordinator> coordinator_;
 };

@@ -258,7 +258,7 @@ class Checker:
             if told["cause"] not in ("none", "cancelled") and not told["advice"]:
                 yield f"{attempt} did not say what would help"
             if told["cause"] not in (causes := self._possible_causes(attempt)):
-                yield f"{attempt} is put down to {told['cause']}, not one of {sorted(causes)}"
+                yield f"{attempt} is attributed to {told['cause']}, not one of {sorted(causes)}"
 
     def _possible_causes(self, attempt):
         exited = attempt.noted("exit", why="status")

@@ -1,7 +1,7 @@
 // A job of the soak. It takes the steps in SOAK_STEPS, and notes what it does in the history.
 //
 // usage: soak_job HISTORY KIND
-// KIND only makes like jobs alike: they share a learned budget, though their steps differ.
+// KIND only makes similar jobs alike: they share a learned budget, though their steps differ.
 //
 //   print=N       N numbered lines on stdout      sleep=MS
 //   host=MIB      fill that much more memory      cuda=MIB, hip=MIB   allocate that much more

@@ -2,6 +2,9 @@
 # sanitizer.
 set_directory_properties(PROPERTIES COMPILE_OPTIONS "" LINK_OPTIONS "")
 
+# These include little, so batches would gain nothing.
+set(CMAKE_UNITY_BUILD OFF)
+
 find_path(NVIDIA_HEADERS nvml.h PATH_SUFFIXES targets/x86_64-linux/include REQUIRED)
 
 add_library(standin_core STATIC ledger.cc runtime.cc)

@@ -1,1 +1,1 @@
-trainshed_test(web_test SOURCES web_test.cc DEPS server_history server_http)
+trainshed_test(web_test SOURCES web_test.cc DEPS server_http)

@@ -6,9 +6,9 @@
 #include "base/rpc/time.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "server/store/memory_history.h"
 #include "server/web/job_tally.h"
 #include "server/web/log_window.h"
-#include "server/web/memory_history.h"
 #include "server/web/passes.h"
 #include "tests/base/scratch_folder.h"
 
@@ -81,7 +81,7 @@ TEST(JobTallyTest, CountsEachEventOnceAndNoneFromBeforeItsStart) {
   EXPECT_EQ(totals.waits.sum_seconds, 3);
   EXPECT_EQ(totals.attempts_ended[v1::CAUSE_HANG], 1);
   EXPECT_EQ(totals.jobs_ended[v1::JOB_STATE_FAILED], 1);
-  EXPECT_THAT(tally.Survey("ann", 10).running, ElementsAre(JobId{2}));
+  EXPECT_THAT(tally.ListLive("ann", 10).running, ElementsAre(JobId{2}));
 }
 
 TEST(JobTallyTest, ListsTheHeadOfOneOwnersQueue) {
@@ -90,9 +90,9 @@ TEST(JobTallyTest, ListsTheHeadOfOneOwnersQueue) {
   tally.Observe(Queued(2, "bob", kStart, /*priority=*/9));
   tally.Observe(Queued(3, "ann", kStart));
   tally.Observe(Queued(4, "ann", kStart, /*priority=*/1));
-  EXPECT_THAT(tally.Survey("ann", 2).queued, ElementsAre(JobId{4}, JobId{1}));
-  EXPECT_EQ(tally.Survey("ann", 2).queued_count, 3);
-  EXPECT_EQ(tally.Survey(std::nullopt, 0).queued_count, 4);
+  EXPECT_THAT(tally.ListLive("ann", 2).queued, ElementsAre(JobId{4}, JobId{1}));
+  EXPECT_EQ(tally.ListLive("ann", 2).queued_count, 3);
+  EXPECT_EQ(tally.ListLive(std::nullopt, 0).queued_count, 4);
 }
 
 class MemoryHistoryTest : public ScratchFolderTest {

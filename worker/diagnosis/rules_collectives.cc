@@ -12,7 +12,7 @@ using enum Rank;
 
 constexpr std::string_view kNoContact = "The job's processes failed to communicate: {message}";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kCollectiveRules = std::to_array<Rule>({
     // The network card's limit on locked memory is reported in the words of a full host.
     {kCollectiveFailure, kRoot, R"(\bibv_(?:reg|create)_\w+.{0,40}Cannot allocate memory)",
      "The network card could not lock memory: {message}",
@@ -74,6 +74,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> CollectiveRules() { return kRules; }
+std::span<const Rule> CollectiveRules() { return kCollectiveRules; }
 
 }  // namespace trainshed::worker

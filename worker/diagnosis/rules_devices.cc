@@ -13,7 +13,7 @@ using enum Rank;
 constexpr std::string_view kFindTheIndex =
     "Look for an index or a label out of range. On the CPU the same step names the value.";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kDeviceRules = std::to_array<Rule>({
     // A failed assertion poisons the GPU context, and every later call fails in its own way.
     {kUserError, kRoot,
      R"(thread: \[[\d, ]+\]:? Assertion:? [`'](?<check>.*)[`'] failed)"
@@ -156,6 +156,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> DeviceRules() { return kRules; }
+std::span<const Rule> DeviceRules() { return kDeviceRules; }
 
 }  // namespace trainshed::worker

@@ -8,7 +8,7 @@ namespace {
 
 constexpr Rule Noise(std::string_view pattern) { return {Cause::kNone, Rank::kNoise, pattern}; }
 
-constexpr std::array kRules = {
+constexpr std::array kNoiseRules = {
     // TensorFlow and JAX probe for every library and device as they start.
     Noise(R"(Unable to register cu\w+ factory|computation placer already registered)"),
     Noise(R"(TF-TRT Warning|Cannot dlopen some TensorRT|libnvinfer\S*; dlerror)"),
@@ -56,6 +56,6 @@ constexpr std::array kRules = {
 
 }  // namespace
 
-std::span<const Rule> NoiseRules() { return kRules; }
+std::span<const Rule> NoiseRules() { return kNoiseRules; }
 
 }  // namespace trainshed::worker

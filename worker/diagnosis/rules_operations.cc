@@ -14,7 +14,7 @@ constexpr std::string_view kNoKernelForShape =
 constexpr std::string_view kOtherBuild =
     "Install a build of the framework for this GPU, or run the job with --fallback-cpu.";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kOperationRules = std::to_array<Rule>({
     // Mistakes that are worded like the rows below, and that no other device would forgive.
     {kUserError, kCause,
      R"re("nll_loss\w*" not implemented for '(?:Float|Double|Int)')re"
@@ -161,6 +161,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> OperationRules() { return kRules; }
+std::span<const Rule> OperationRules() { return kOperationRules; }
 
 }  // namespace trainshed::worker

@@ -18,7 +18,7 @@ constexpr std::string_view kAddLibrary =
 constexpr std::string_view kReinstall =
     "Reinstall those packages together, or name an environment where they agree with --python.";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kProgramRules = std::to_array<Rule>({
     // The command. The worker itself prints "cannot run".
     {kMissingDependency, kCause, R"(^cannot run '(?<program>.*)': No such file or directory)",
      "The program {program}, or the interpreter on its first line, was not found", kInstallProgram},
@@ -196,6 +196,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> ProgramRules() { return kRules; }
+std::span<const Rule> ProgramRules() { return kProgramRules; }
 
 }  // namespace trainshed::worker

@@ -17,7 +17,7 @@ constexpr std::string_view kShmFull = "Shared memory (/dev/shm) ran out[ allocat
 constexpr std::string_view kLibraryStarved =
     "A GPU library could not start, most likely for lack of device memory: {message}";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kResourceRules = std::to_array<Rule>({
     // The numbers, which often stand on other lines than the failure.
     {kNone, kDetail,
      R"((?:tried|trying|attempting|failed|unable) to allocate (?:request for )?)"
@@ -245,6 +245,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> ResourceRules() { return kRules; }
+std::span<const Rule> ResourceRules() { return kResourceRules; }
 
 }  // namespace trainshed::worker

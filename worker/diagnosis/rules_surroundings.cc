@@ -9,7 +9,7 @@ namespace {
 using enum Cause;
 using enum Rank;
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kSurroundingsRules = std::to_array<Rule>({
     // Errors that pass. Libraries log them while they retry, so most count only as exceptions.
     {kTransientIo, kFatal,
      R"(HTTP Error (?:429|408|50[0234]|52\d)\b|\b(?:429|408) Client Error|\b5\d\d Server Error)"
@@ -87,6 +87,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> SurroundingRules() { return kRules; }
+std::span<const Rule> SurroundingRules() { return kSurroundingsRules; }
 
 }  // namespace trainshed::worker

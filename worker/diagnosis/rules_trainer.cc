@@ -12,7 +12,7 @@ using enum Rank;
 constexpr std::string_view kStopped = "The trainer stopped: {reason}";
 
 // The line may quote the names of users' files and layers, so these outrank every other rule.
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kTrainerRules = std::to_array<Rule>({
     {kUserError, kRoot, R"(^trainshed-trainer: user_error: (?<reason>the .*loss .* NaN or .+))",
      kStopped,
      "Look for NaN or very large values in the data, scale the inputs, lower the learning rate, or "
@@ -40,6 +40,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> TrainerRules() { return kRules; }
+std::span<const Rule> TrainerRules() { return kTrainerRules; }
 
 }  // namespace trainshed::worker

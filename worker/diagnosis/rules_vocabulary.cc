@@ -12,7 +12,7 @@ using enum Rank;
 constexpr std::string_view kCannotRun =
     "The device cannot run one of the job's operations: {message}";
 
-constexpr auto kRules = std::to_array<Rule>({
+constexpr auto kVocabularyRules = std::to_array<Rule>({
     {kShmExhausted, kGuess,
      R"((?:fail\w*|unable|could ?n.t|cannot|error) .{0,30}(?:creat|allocat|open|map|siz)"
      R"(|writ)\w* .{0,20}shared memory (?:object|segment|file|region|block))"
@@ -117,6 +117,6 @@ constexpr auto kRules = std::to_array<Rule>({
 
 }  // namespace
 
-std::span<const Rule> VocabularyRules() { return kRules; }
+std::span<const Rule> VocabularyRules() { return kVocabularyRules; }
 
 }  // namespace trainshed::worker

@@ -45,7 +45,7 @@ bool IsCheckpointInOutput(const WrittenFile& file) {
 }  // namespace
 
 absl::Status AttemptFiles::Prepare(const BlobClient& blobs, Chore& chore) {
-  const v1::JobSpec& spec = briefing_.spec();
+  const v1::JobSpec& spec = claim_response_.spec();
   const Areas areas(workspace_);
   // A notebook's kernel repeats nothing by itself.
   if (!spec.retry().on_demand()) RETURN_IF_ERROR(SecureEarlierWork(areas, chore));
@@ -133,7 +133,7 @@ void AttemptFiles::TellOfChangedCode(const std::set<std::string>& released) cons
                              count > int64_t{kFilesNamed} ? ", ..." : "",
                              "); this attempt runs it as it was submitted."));
   }
-  if (code_.incomplete() && briefing_.attempt() == 1) {
+  if (code_.incomplete() && claim_response_.attempt() == 1) {
     log_.Notice(
         "The folder has too much code to keep all of it as it was submitted, so the job sees later "
         "edits to its deepest files.");
@@ -141,7 +141,8 @@ void AttemptFiles::TellOfChangedCode(const std::set<std::string>& released) cons
 }
 
 absl::Status AttemptFiles::MarkStart() const {
-  return WriteFile(workspace_.folders.started(), absl::StrCat(briefing_.attempt(), " ", BootId()));
+  return WriteFile(workspace_.folders.started(),
+                   absl::StrCat(claim_response_.attempt(), " ", BootId()));
 }
 
 AttemptFiles::Start AttemptFiles::ReadStart() const {
@@ -190,10 +191,10 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
   if (succeeded && history_.files().empty()) return;
   const Start start = ReadStart();
   LoadHistory();
-  if (start.attempt != briefing_.attempt() || history_.attempt() == start.attempt) return;
+  if (start.attempt != claim_response_.attempt() || history_.attempt() == start.attempt) return;
   const Areas areas(workspace_);
   const Review review = Examine(areas, start, result);
-  if (briefing_.spec().retry().on_demand()) return;
+  if (claim_response_.spec().retry().on_demand()) return;
 
   result.set_resumed(review.resumed);
   result.set_made_progress(review.made_progress);
@@ -205,9 +206,9 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
   }
   if (review.resumed) RestoreOutput(workspace_.folders, history_, chore).IgnoreError();
   if (!review.torn.empty()) result.set_set_aside(Printable(review.torn));
-  const bool stumbled =
-      !review.in_the_way.empty() &&
-      FromProto(result.run_time()) < FromProto(briefing_.previous().run_time()) + kStumbleSlack;
+  const bool stumbled = !review.in_the_way.empty() &&
+                        FromProto(result.run_time()) <
+                            FromProto(claim_response_.previous().run_time()) + kStumbleSlack;
   if (stumbled) {
     BlameFirstCause(absl::StrCat("The retry only tripped over ", Printable(review.in_the_way),
                                  ", which that attempt had left."),
@@ -228,7 +229,7 @@ Review AttemptFiles::Examine(const Areas& areas, const Start& start,
   Journal journal = trace_.ReadJournal();
   journal.has_gaps |= !start.in_this_boot;
   if (WasKilled(result)) FreeSharedMemory(areas, journal, start.time_ns);
-  if (briefing_.spec().retry().on_demand()) return {};
+  if (claim_response_.spec().retry().on_demand()) return {};
   for (int number = 0; number < history_.files_size(); ++number) {
     struct statx info{};
     const WrittenFile& file = history_.files(number);
@@ -244,7 +245,7 @@ Review AttemptFiles::Examine(const Areas& areas, const Start& start,
                                 FindWrites(areas, journal, history_, start.attempt, start.time_ns),
                                 result, start.attempt);
   history_ = std::move(review.history);
-  history_.set_starts_over(!review.resumed && briefing_.spec().resume_from().empty() &&
+  history_.set_starts_over(!review.resumed && claim_response_.spec().resume_from().empty() &&
                            !HasCheckpoint(workspace_.checkpoints) &&
                            std::ranges::none_of(history_.files(), IsCheckpointInOutput));
   return review;
@@ -252,7 +253,7 @@ Review AttemptFiles::Examine(const Areas& areas, const Start& start,
 
 // A wrong guess costs little: the next attempt keeps the files if this one has not.
 bool AttemptFiles::MayBeRetried(const v1::AttemptResult& result, const Chore& chore) const {
-  if (chore.cancelled() || briefing_.spec().retry().retries() == 0) return false;
+  if (chore.cancelled() || claim_response_.spec().retry().retries() == 0) return false;
   switch (result.cause()) {
     case v1::CAUSE_NONE:
     case v1::CAUSE_TIMEOUT:
@@ -270,7 +271,7 @@ bool AttemptFiles::MayBeRetried(const v1::AttemptResult& result, const Chore& ch
 std::string AttemptFiles::Keep(const Areas& areas, Chore& chore, v1::AttemptResult& result) {
   const Kept kept = history_.files().empty() ? Kept()
                                              : KeepFiles(areas, workspace_.folders, history_,
-                                                         briefing_.max_kept_bytes(), chore);
+                                                         claim_response_.max_kept_bytes(), chore);
   result.set_kept_file_count(kept.file_count);
   result.set_kept_bytes(kept.size);
   history_.set_kept(!absl::IsCancelled(kept.error));
@@ -278,7 +279,7 @@ std::string AttemptFiles::Keep(const Areas& areas, Chore& chore, v1::AttemptResu
   const std::string problem =
       absl::StrCat("the files of attempt ", history_.attempt(), " could not all be kept (",
                    Printable(kept.error.message()), ")");
-  if (briefing_.spec().checkpoint_dir().empty() && !HasCheckpoint(workspace_.checkpoints)) {
+  if (claim_response_.spec().checkpoint_dir().empty() && !HasCheckpoint(workspace_.checkpoints)) {
     return absl::StrCat(problem,
                         ", and with no checkpoint folder another attempt might write over them");
   }
@@ -288,7 +289,7 @@ std::string AttemptFiles::Keep(const Areas& areas, Chore& chore, v1::AttemptResu
 
 void AttemptFiles::BlameFirstCause(std::string_view what_happened,
                                    v1::AttemptResult& result) const {
-  const v1::Attempt& first = briefing_.previous();
+  const v1::Attempt& first = claim_response_.previous();
   if (first.cause() == v1::CAUSE_UNSPECIFIED || first.cause() == v1::CAUSE_NONE) return;
   const std::string own = result.cause() == v1::CAUSE_NONE ? "" : "the retry: " + result.summary();
   result.set_cause(first.cause());

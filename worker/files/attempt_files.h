@@ -22,8 +22,12 @@ namespace trainshed::worker {
 class AttemptFiles {
  public:
   // All must outlive this object.
-  AttemptFiles(const v1::ClaimAttemptResponse* briefing, const Workspace* workspace, LogSpool* log)
-      : briefing_(*briefing), workspace_(*workspace), log_(*log), trace_(workspace->folders) {}
+  AttemptFiles(const v1::ClaimAttemptResponse* claim_response, const Workspace* workspace,
+               LogSpool* log)
+      : claim_response_(*claim_response),
+        workspace_(*workspace),
+        log_(*log),
+        trace_(workspace->folders) {}
 
   const Trace& trace() const { return trace_; }
   const store::v1::CodeSnapshot& code() const { return code_; }
@@ -55,7 +59,7 @@ class AttemptFiles {
   std::string Keep(const Areas& areas, Chore& chore, v1::AttemptResult& result);
   void BlameFirstCause(std::string_view what_happened, v1::AttemptResult& result) const;
 
-  const v1::ClaimAttemptResponse& briefing_;
+  const v1::ClaimAttemptResponse& claim_response_;
   const Workspace& workspace_;
   LogSpool& log_;
   const Trace trace_;

@@ -10,8 +10,8 @@
 
 namespace trainshed::worker {
 
-// `account` is the guard's. Fails if the job has a GPU and the guard is not installed.
-absl::Status AddGpuVariables(const v1::ClaimAttemptResponse& briefing, const Path& account,
+// `tally` is the guard's. Fails if the job has a GPU and the guard is not installed.
+absl::Status AddGpuVariables(const v1::ClaimAttemptResponse& claim_response, const Path& tally,
                              std::map<std::string, std::string>& environment);
 
 }  // namespace trainshed::worker

@@ -25,23 +25,23 @@ void Remember(std::deque<std::pair<absl::Time, Bytes>>& recent, Bytes figure, ab
 
 }  // namespace
 
-absl::StatusOr<GpuKeeper> GpuKeeper::Open(const v1::ClaimAttemptResponse& briefing,
-                                          const Path& account) {
+absl::StatusOr<GpuKeeper> GpuKeeper::Open(const v1::ClaimAttemptResponse& claim_response,
+                                          const Path& tally) {
   GpuKeeper keeper;
-  if (briefing.gpus().empty()) return keeper;
-  if (briefing.orders().gpus_size() != briefing.gpus_size()) {
+  if (claim_response.gpus().empty()) return keeper;
+  if (claim_response.orders().gpus_size() != claim_response.gpus_size()) {
     return absl::InternalError("the server gave no budget for one of the job's GPUs");
   }
-  std::vector<GuardAccount::Gpu> lines;
-  for (int index = 0; index < briefing.gpus_size(); ++index) {
-    const Gpu& gpu =
-        keeper.gpus_.emplace_back(Gpu{briefing.gpus(index), briefing.orders().gpus(index)});
+  std::vector<GuardTally::Gpu> lines;
+  for (int index = 0; index < claim_response.gpus_size(); ++index) {
+    const Gpu& gpu = keeper.gpus_.emplace_back(
+        Gpu{claim_response.gpus(index), claim_response.orders().gpus(index)});
     lines.push_back({gpu.grant.id(), gpu.Limits(/*current=*/true)});
   }
-  const absl::Duration wait_limit = briefing.has_gpu_wait_limit()
-                                        ? FromProto(briefing.gpu_wait_limit())
+  const absl::Duration wait_limit = claim_response.has_gpu_wait_limit()
+                                        ? FromProto(claim_response.gpu_wait_limit())
                                         : absl::InfiniteDuration();
-  ASSIGN_OR_RETURN(keeper.account_, GuardAccount::Create(account, std::move(lines), wait_limit));
+  ASSIGN_OR_RETURN(keeper.tally_, GuardTally::Create(tally, std::move(lines), wait_limit));
   return keeper;
 }
 
@@ -49,13 +49,13 @@ void GpuKeeper::Check(const v1::AttendResponse& orders, bool current, absl::Time
   for (int index = 0; index < std::ssize(gpus_); ++index) {
     Gpu& gpu = gpus_[index];
     if (index < orders.gpus_size()) gpu.orders = orders.gpus(index);
-    gpu.Take(account_->Read(index), now);
+    gpu.Take(tally_->Read(index), now);
     if (current && gpu.orders.has_measured_bytes()) gpu.Compare(gpu.orders.measured_bytes());
     const Bytes count = gpu.highs.front().second;
     // A cap has to hold the job's trials too.
     gpu.peak.Observe(count, gpu.uncounted, gpu.grant.hard_cap() ? count : gpu.reading.needed, now);
     gpu.at_work = gpu.at_work || !gpu.orders.has_trial_limit_bytes();
-    account_->SetLimits(index, gpu.Limits(current));
+    tally_->SetLimits(index, gpu.Limits(current));
   }
 }
 

@@ -12,7 +12,7 @@
 #include "trainshed/v1/worker_service.pb.h"
 #include "worker/diagnosis/diagnosis.h"
 #include "worker/gpu/gpu_peak.h"
-#include "worker/guard/account.h"
+#include "worker/guard/tally.h"
 
 namespace trainshed::worker {
 
@@ -20,12 +20,12 @@ namespace trainshed::worker {
 // guard's count against the driver's reading. For an attempt with no GPU it does nothing.
 class GpuKeeper {
  public:
-  // Makes the guard's account at `account`.
-  static absl::StatusOr<GpuKeeper> Open(const v1::ClaimAttemptResponse& briefing,
-                                        const Path& account);
+  // Makes the guard's tally at `tally`.
+  static absl::StatusOr<GpuKeeper> Open(const v1::ClaimAttemptResponse& claim_response,
+                                        const Path& tally);
 
   // Becomes readable when Check should be called at once. -1 with no GPU.
-  int bell() const { return account_ == nullptr ? -1 : account_->fd(); }
+  int bell() const { return tally_ == nullptr ? -1 : tally_->fd(); }
 
   // Orders that are not `current` may carry a reading from long ago.
   void Check(const v1::AttendResponse& orders, bool current, absl::Time now);
@@ -67,7 +67,7 @@ class GpuKeeper {
     bool busy() const { return orders.busy() && peak.value() > 0; }
   };
 
-  std::unique_ptr<GuardAccount> account_;
+  std::unique_ptr<GuardTally> tally_;
   std::vector<Gpu> gpus_;
 };
 

@@ -1,5 +1,5 @@
 add_subdirectory(preload)
 
-trainshed_library(guard_account SOURCES account.cc ledger.cc DEPS base)
-# An account is of no use without the guard.
-add_dependencies(guard_account trainshed-guard)
+trainshed_library(guard_tally SOURCES ledger.cc tally.cc DEPS base)
+# A tally is of no use without the guard.
+add_dependencies(guard_tally trainshed-guard)

@@ -20,8 +20,8 @@ inline constexpr int kMaxIdLength = 63;
 inline constexpr int64_t kMaxSize = int64_t{1} << 52;
 // Added to the file's path, names the FIFO that wakes the worker.
 inline constexpr char kBellSuffix[] = ".bell";
-// The job's variable that holds the kind of its GPUs and their numbers, in the account's order, as
-// in "cuda:2,1". It is apart from the account, which a process opens only when it uses a GPU.
+// The job's variable that holds the kind of its GPUs and their numbers, in the tally's order, as
+// in "cuda:2,1". It is apart from the tally, which a process opens only when it uses a GPU.
 inline constexpr char kGpusVariable[] = "TRAINSHED_GUARD_GPUS";
 
 using Figure = std::atomic<int64_t>;
@@ -53,7 +53,7 @@ struct Share {
   Figure touched;
 };
 
-struct GpuAccount {
+struct GpuTally {
   char id[kMaxIdLength + 1];
 
   // The worker fills the copy that is not in use, then moves on to it.
@@ -81,14 +81,14 @@ struct GpuAccount {
   alignas(64) Share shares[kSeats];
 };
 
-struct Account {
+struct Tally {
   uint64_t magic;
   int64_t gpu_count;
   int64_t wait_limit_ns;
   // No seat from here on has ever been taken.
   Figure seats_used;
   std::atomic<uint8_t> taken[kSeats];
-  GpuAccount gpus[kMaxGpus];
+  GpuTally gpus[kMaxGpus];
 };
 
 }  // namespace trainshed::guard

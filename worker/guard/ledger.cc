@@ -18,8 +18,8 @@ bool SetLock(int file, int seat, short type) {
 }
 
 // Needs the seat's lock. Dying half-way is harmless, since `taken` is cleared last.
-void EmptySeat(Account& account, int seat) {
-  for (GpuAccount& gpu : account.gpus) {
+void EmptySeat(Tally& tally, int seat) {
+  for (GpuTally& gpu : tally.gpus) {
     Share& share = gpu.shares[seat];
     share.unlisted = 0;
     share.counted = 0;
@@ -28,12 +28,12 @@ void EmptySeat(Account& account, int seat) {
     share.touched = 0;
     WakeSleepers(gpu);
   }
-  account.taken[seat] = 0;
+  tally.taken[seat] = 0;
 }
 
 }  // namespace
 
-Limits LoadLimits(const GpuAccount& gpu) {
+Limits LoadLimits(const GpuTally& gpu) {
   while (true) {
     const uint64_t edition = gpu.limits_edition;
     const SharedLimits& shared = gpu.limits[edition % 2];
@@ -44,7 +44,7 @@ Limits LoadLimits(const GpuAccount& gpu) {
   }
 }
 
-void StoreLimits(GpuAccount& gpu, const Limits& limits) {
+void StoreLimits(GpuTally& gpu, const Limits& limits) {
   const uint64_t edition = gpu.limits_edition + 1;
   SharedLimits& shared = gpu.limits[edition % 2];
   shared.budget = limits.budget;
@@ -57,39 +57,39 @@ void StoreLimits(GpuAccount& gpu, const Limits& limits) {
   WakeSleepers(gpu);
 }
 
-int TakeSeat(Account& account, int file) {
+int TakeSeat(Tally& tally, int file) {
   for (int seat = 0; seat < kSeats; ++seat) {
     if (!SetLock(file, seat, F_WRLCK)) continue;
-    EmptySeat(account, seat);
-    RaiseTo(account.seats_used, seat + 1);
-    account.taken[seat] = 1;
+    EmptySeat(tally, seat);
+    RaiseTo(tally.seats_used, seat + 1);
+    tally.taken[seat] = 1;
     return seat;
   }
   return -1;
 }
 
-void Sweep(Account& account, int file) {
-  const int seats = SeatsUsed(account);
+void Sweep(Tally& tally, int file) {
+  const int seats = SeatsUsed(tally);
   for (int seat = 0; seat < seats; ++seat) {
     // Holding the lock keeps a newcomer from sitting down while the seat is emptied.
-    if (account.taken[seat] == 0 || !SetLock(file, seat, F_WRLCK)) continue;
-    EmptySeat(account, seat);
+    if (tally.taken[seat] == 0 || !SetLock(file, seat, F_WRLCK)) continue;
+    EmptySeat(tally, seat);
     SetLock(file, seat, F_UNLCK);
   }
 }
 
-uint32_t ExpectNews(GpuAccount& gpu) {
+uint32_t ExpectNews(GpuTally& gpu) {
   const uint32_t news = gpu.news;
   gpu.has_sleepers = 1;
   return news;
 }
 
-void Sleep(GpuAccount& gpu, uint32_t expected, int64_t nanoseconds) {
+void Sleep(GpuTally& gpu, uint32_t expected, int64_t nanoseconds) {
   const timespec limit = {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
   syscall(SYS_futex, &gpu.news, FUTEX_WAIT, expected, &limit, nullptr, 0);
 }
 
-void WakeSleepers(GpuAccount& gpu) {
+void WakeSleepers(GpuTally& gpu) {
   if (gpu.has_sleepers == 0 || gpu.has_sleepers.exchange(0) == 0) return;
   ++gpu.news;
   syscall(SYS_futex, &gpu.news, FUTEX_WAKE, INT_MAX, nullptr, nullptr, 0);

@@ -20,30 +20,30 @@ inline void RaiseTo(Figure& figure, int64_t value) {
   }
 }
 
-inline int SeatsUsed(const Account& account) {
-  return static_cast<int>(std::clamp<int64_t>(account.seats_used.load(), 0, kSeats));
+inline int SeatsUsed(const Tally& tally) {
+  return static_cast<int>(std::clamp<int64_t>(tally.seats_used.load(), 0, kSeats));
 }
 
 // One figure, summed over the job's processes.
-inline int64_t Sum(const Account& account, int gpu, Figure Share::* figure) {
+inline int64_t Sum(const Tally& tally, int gpu, Figure Share::* figure) {
   int64_t sum = 0;
-  const int seats = SeatsUsed(account);
-  for (int seat = 0; seat < seats; ++seat) sum += Sane(account.gpus[gpu].shares[seat].*figure);
+  const int seats = SeatsUsed(tally);
+  for (int seat = 0; seat < seats; ++seat) sum += Sane(tally.gpus[gpu].shares[seat].*figure);
   return Sane(sum);
 }
 
-Limits LoadLimits(const GpuAccount& gpu);
+Limits LoadLimits(const GpuTally& gpu);
 // For the worker alone. Wakes sleepers.
-void StoreLimits(GpuAccount& gpu, const Limits& limits);
+void StoreLimits(GpuTally& gpu, const Limits& limits);
 
 // Takes an empty seat for as long as `file` stays open. Returns its number, or -1.
-int TakeSeat(Account& account, int file);
+int TakeSeat(Tally& tally, int file);
 // Empties the seats of dead processes. `file` must not be one that holds a seat.
-void Sweep(Account& account, int file);
+void Sweep(Tally& tally, int file);
 
 // To wait without missing news: call ExpectNews, look at the figures, and then Sleep.
-uint32_t ExpectNews(GpuAccount& gpu);
-void Sleep(GpuAccount& gpu, uint32_t expected, int64_t nanoseconds);
-void WakeSleepers(GpuAccount& gpu);
+uint32_t ExpectNews(GpuTally& gpu);
+void Sleep(GpuTally& gpu, uint32_t expected, int64_t nanoseconds);
+void WakeSleepers(GpuTally& gpu);
 
 }  // namespace trainshed::guard

@@ -87,23 +87,25 @@ void AddDefaults(const Path& home, Environment& environment) {
   environment.try_emplace("PYTHONFAULTHANDLER", "1");
 }
 
-void AddOwnVariables(const v1::ClaimAttemptResponse& briefing, const Workspace& workspace,
+void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Workspace& workspace,
                      Environment& environment) {
   environment["PWD"] = workspace.workdir.native();
-  environment["TRAINSHED_JOB_ID"] = briefing.job_id();
-  environment["TRAINSHED_ATTEMPT"] = absl::StrCat(briefing.attempt());
+  environment["TRAINSHED_JOB_ID"] = claim_response.job_id();
+  environment["TRAINSHED_ATTEMPT"] = absl::StrCat(claim_response.attempt());
   environment["TRAINSHED_CHECKPOINT_DIR"] = workspace.checkpoints.native();
   environment["TRAINSHED_OUTPUT_DIR"] = workspace.folders.output().native();
   environment["TRAINSHED_CHANNEL"] = workspace.folders.channel().native();
   environment["TRAINSHED_METRICS"] = workspace.folders.metrics().native();
-  environment["TRAINSHED_HOST_BUDGET_BYTES"] = absl::StrCat(briefing.orders().host_budget_bytes());
+  environment["TRAINSHED_HOST_BUDGET_BYTES"] =
+      absl::StrCat(claim_response.orders().host_budget_bytes());
   // These may have been inherited from the job that submitted this one.
   environment.erase("TRAINSHED_CHECKPOINT_KEY");
-  if (!briefing.spec().checkpoint_dir().empty() && !briefing.spec().checkpoint_key().empty()) {
-    environment["TRAINSHED_CHECKPOINT_KEY"] = briefing.spec().checkpoint_key();
+  if (!claim_response.spec().checkpoint_dir().empty() &&
+      !claim_response.spec().checkpoint_key().empty()) {
+    environment["TRAINSHED_CHECKPOINT_KEY"] = claim_response.spec().checkpoint_key();
   }
   environment.erase("TRAINSHED_INPUT_DIR");
-  if (!briefing.spec().inputs().empty())
+  if (!claim_response.spec().inputs().empty())
     environment["TRAINSHED_INPUT_DIR"] = workspace.folders.input().native();
   // The Python client sends itself along, so that any script can report and save checkpoints.
   const Path packages = workspace.folders.input() / ".trainshed/site-packages";
@@ -112,46 +114,46 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& briefing, const Workspace& 
     absl::StrAppend(&search_path, search_path.empty() ? "" : ":", packages.native());
   }
   environment.erase("TRAINSHED_MICROBATCH");
-  if (briefing.microbatch() > 0)
-    environment["TRAINSHED_MICROBATCH"] = absl::StrCat(briefing.microbatch());
+  if (claim_response.microbatch() > 0)
+    environment["TRAINSHED_MICROBATCH"] = absl::StrCat(claim_response.microbatch());
 }
 
 }  // namespace
 
-absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& briefing,
+absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_response,
                                           const Workspace& workspace) {
-  const v1::JobSpec& spec = briefing.spec();
+  const v1::JobSpec& spec = claim_response.spec();
   Invocation invocation{.command = {spec.command().begin(), spec.command().end()}};
   Environment& environment = invocation.environment;
   // A thread count that the job names beats --cpus, which beats one that it merely inherits.
   std::map<std::string, bool> inherited;
-  if (briefing.placed_elsewhere()) AddContainerVariables(environment);
+  if (claim_response.placed_elsewhere()) AddContainerVariables(environment);
   for (const v1::EnvironmentVariable& variable : spec.environment()) {
     // The caller's PATH and the like mean nothing in an image.
-    if (variable.inherited() && briefing.placed_elsewhere()) continue;
+    if (variable.inherited() && claim_response.placed_elsewhere()) continue;
     environment[variable.name()] = variable.value();
     inherited[variable.name()] = variable.inherited();
   }
   for (const char* name : kThreadVariables) {
-    if (briefing.threads() > 0 && inherited.try_emplace(name, true).first->second) {
-      environment[name] = absl::StrCat(briefing.threads());
+    if (claim_response.threads() > 0 && inherited.try_emplace(name, true).first->second) {
+      environment[name] = absl::StrCat(claim_response.threads());
     }
   }
   AddDefaults(workspace.home, environment);
   if (spec.has_upload() && !spec.origin().empty()) {
     RETURN_IF_ERROR(LeadToCopy(spec, workspace, invocation));
   }
-  AddOwnVariables(briefing, workspace, environment);
+  AddOwnVariables(claim_response, workspace, environment);
   DropInheritedLibraries(environment);
   RETURN_IF_ERROR(Preload(kTracerLibraryName, environment));
   environment[tracer::kTableVariable] = Trace(workspace.folders).table().native();
-  RETURN_IF_ERROR(AddGpuVariables(briefing, workspace.folders.guard_account(), environment));
+  RETURN_IF_ERROR(AddGpuVariables(claim_response, workspace.folders.guard_tally(), environment));
   invocation.port_claim = AddRendezvousPort(invocation.command, environment);
   if (spec.built_in()) {
     ASSIGN_OR_RETURN(const Path trainer, SiblingProgram("trainshed-trainer"));
     invocation.command[0] = trainer.native();
     // It fits itself to this figure, which would be for nothing if the budget can grow.
-    if (!briefing.hard_cap()) environment["TRAINSHED_HOST_BUDGET_BYTES"] = "0";
+    if (!claim_response.hard_cap()) environment["TRAINSHED_HOST_BUDGET_BYTES"] = "0";
   }
   if (!spec.python().empty())
     RETURN_IF_ERROR(UsePython(spec.python(), workspace.workdir, invocation));

@@ -22,7 +22,7 @@ struct Invocation {
 
 // The worker's own environment gets in only in a pod, where it is the container's. NOT_FOUND if the
 // spec's Python does not exist.
-absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& briefing,
+absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_response,
                                           const Workspace& workspace);
 
 // The variables whose values must not be quoted back from the job's output, with those values.

@@ -9,7 +9,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "base/home.h"
-#include "worker/guard/account.h"
+#include "worker/guard/tally.h"
 #include "worker/tracer/layout.h"
 
 namespace trainshed::worker {
@@ -28,7 +28,7 @@ std::string PreloadName(const Path& library) {
 
 void DropInheritedLibraries(std::map<std::string, std::string>& environment) {
   const size_t variables =
-      environment.erase(GuardAccount::kVariable) + environment.erase(tracer::kTableVariable);
+      environment.erase(GuardTally::kVariable) + environment.erase(tracer::kTableVariable);
   const auto preload = environment.find("LD_PRELOAD");
   if (variables == 0 || preload == environment.end()) return;
   std::vector<std::string> libraries =

@@ -14,6 +14,7 @@ import grpc
 from trainshed.errors import FetchIncomplete, JobFailed
 from trainshed.files.folder import Folder
 from trainshed.files.temporary import scratch_folder
+from trainshed.metrics import parse_metrics
 from trainshed.options import Options, StrPath
 from trainshed.records import JobStatus, LogPosition, Stream
 from trainshed.resume import resume
@@ -261,9 +262,3 @@ class Job(Generic[T]):
         ):
             manifest = results.manifest if results else ""
             self._connection.call("MarkFetched", id=self.id, manifest=manifest)
-
-
-def parse_metrics(line: bytes) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so they travel as text."""
-    non_numbers = ("NaN", "Infinity", "-Infinity")
-    return {k: float(v) if v in non_numbers else v for k, v in json.loads(line).items()}

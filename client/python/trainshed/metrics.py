@@ -1,4 +1,4 @@
-"""Reports a job's progress. Outside a job it does nothing."""
+"""Writes and reads a job's lines of metrics. Outside a job, writing does nothing."""
 
 import json
 import os
@@ -32,3 +32,9 @@ def report(**values: Any) -> None:
         # Training is worth more than its curve.
         if not sys.is_finalizing():
             warnings.warn(f"cannot report metrics: {error}", RuntimeWarning, stacklevel=2)
+
+
+def parse_metrics(line: bytes) -> dict[str, Any]:
+    """JSON has no NaN or infinity, so they travel as text."""
+    non_numbers = ("NaN", "Infinity", "-Infinity")
+    return {k: float(v) if v in non_numbers else v for k, v in json.loads(line).items()}

@@ -7,17 +7,21 @@ import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypedDict
+from typing import Any, Protocol, TypedDict
 
 from trainshed.errors import InvalidOption
 from trainshed.files.folder import is_relative_path
 from trainshed.units import Duration, Size, parse_duration, parse_size
 
-if TYPE_CHECKING:
-    from trainshed.job import Job
-
 StrPath = str | os.PathLike[str]
 _INT32 = range(-(2**31), 2**31)
+
+
+class HasId(Protocol):
+    """A `Job`, or its status."""
+
+    @property
+    def id(self) -> str: ...
 
 
 class Options(TypedDict, total=False):
@@ -38,7 +42,7 @@ class Options(TypedDict, total=False):
     checkpoint_dir: StrPath | None
     microbatch: int | None
     priority: int | None
-    after: Job[Any] | str | Iterable[Job[Any] | str] | None
+    after: HasId | str | Iterable[HasId | str] | None
     env: Mapping[str, StrPath | float | None] | Iterable[str] | None
     python: StrPath | None
     image: str | None

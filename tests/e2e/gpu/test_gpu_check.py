@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpu_check.machine import Torch, choose_gpus, same_gpu
-from gpu_check.point import BrokenError
+from gpu_check.outcome import BrokenError
 from harness import GIB, MIB, ROOT, TIMEOUT
 from standins import HERE
 
@@ -148,6 +148,6 @@ print(work.{work}())
 work._error = lambda found, wanted: exact(found * 1.1, wanted)
 print(work.{work}())
 """
-    jobs = ROOT / "client/python/gpu_check/jobs"
+    jobs = ROOT / "tools/gpu_check/jobs"
     errors = subprocess.check_output([sys.executable, "-Bc", source], cwd=jobs).split()
     assert list(map(float, errors)) == pytest.approx([0, 0.1], abs=1e-4)

@@ -5,8 +5,8 @@
 #include "absl/strings/str_cat.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/gpu/probe/open_files.h"
-#include "server/gpu/probe/reader.h"
+#include "server/machine/gpu/probe/open_files.h"
+#include "server/machine/gpu/probe/reader.h"
 #include "tests/base/scratch_folder.h"
 
 namespace trainshed::server {

@@ -11,7 +11,7 @@
 #include <latch>
 #include <nlohmann/json.hpp>
 
-#include "server/gpu/watcher.h"
+#include "server/machine/gpu/watcher.h"
 
 namespace trainshed::server {
 namespace {

@@ -2,4 +2,4 @@ trainshed_test(trainer_engine_test
   SOURCES plan_test.cc random_test.cc
   DEPS trainer_engine)
 target_compile_definitions(trainer_engine_test PRIVATE
-  MODELS_FOLDER="${PROJECT_SOURCE_DIR}/client/python/gpu_check/models")
+  MODELS_FOLDER="${PROJECT_SOURCE_DIR}/tools/gpu_check/models")

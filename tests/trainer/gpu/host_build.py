@@ -13,7 +13,7 @@ from benchmarks.models import WORKLOADS
 from harness import BIN, ROOT, TIMEOUT
 
 FOLDER = BIN.parent / "tests/host-gpu"
-CONFIGS = ROOT / "client/python/gpu_check/models"
+CONFIGS = ROOT / "tools/gpu_check/models"
 FILES = ("model.keras", "--x=x.npy", "--y=y.npy", "--seed=1")
 
 

@@ -9,7 +9,7 @@ import pytest
 
 import host_build
 from gpu_check.machine import Torch
-from gpu_check.point import BrokenError
+from gpu_check.outcome import BrokenError
 from gpu_check.points import trainer
 from gpu_check.rig import Rig
 from gpu_check.server import Server

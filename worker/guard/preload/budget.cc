@@ -79,20 +79,20 @@ class Refusals {
 };
 
 // One thread's wait. A process publishes the largest need among its threads.
-class Wish {
+class PendingRequest {
  public:
-  explicit Wish(Share& share) : share_(&share) {
+  explicit PendingRequest(Share& share) : share_(&share) {
     const Locked<List> list;
     next_ = list->first;
     list->first = this;
   }
-  Wish(const Wish&) = delete;
-  Wish& operator=(const Wish&) = delete;
+  PendingRequest(const PendingRequest&) = delete;
+  PendingRequest& operator=(const PendingRequest&) = delete;
 
-  ~Wish() {
+  ~PendingRequest() {
     Publish(0);
     const Locked<List> list;
-    Wish** link = &list->first;
+    PendingRequest** link = &list->first;
     while (*link != nullptr && *link != this) link = &(*link)->next_;
     if (*link != nullptr) *link = next_;
   }
@@ -100,25 +100,26 @@ class Wish {
   void Publish(int64_t need) {
     const Locked<List> list;
     need_ = need;
-    for (const Wish* wish = list->first; wish != nullptr; wish = wish->next_) {
-      if (wish->share_ == share_) need = std::max(need, wish->need_);
+    for (const PendingRequest* pending = list->first; pending != nullptr;
+         pending = pending->next_) {
+      if (pending->share_ == share_) need = std::max(need, pending->need_);
     }
     share_->wanted = need;
   }
 
  private:
   struct List {
-    Wish* first = nullptr;
+    PendingRequest* first = nullptr;
     void Disinherit() { first = nullptr; }
   };
 
   Share* share_;
   int64_t need_ = 0;
-  Wish* next_ = nullptr;
+  PendingRequest* next_ = nullptr;
 };
 
 struct Request {
-  Account& account;
+  Tally& tally;
   int gpu;
   Share& share;
   int64_t size;
@@ -135,12 +136,12 @@ struct Verdict {
 // Each process claims before it sums the claims, so of two that race at least one sees the other,
 // and the budget is never passed. Only counts decide a refusal, as a claim may be withdrawn.
 Verdict TryCharge(const Request& request) {
-  const auto& [account, gpu, share, size] = request;
-  const Limits limits = LoadLimits(account.gpus[gpu]);
-  const int64_t need = Sum(account, gpu, &Share::counted) + size + limits.uncounted;
+  const auto& [tally, gpu, share, size] = request;
+  const Limits limits = LoadLimits(tally.gpus[gpu]);
+  const int64_t need = Sum(tally, gpu, &Share::counted) + size + limits.uncounted;
   if (need > limits.budget) return {limits, need};
   share.claimed += size;
-  const int64_t claimed = Sum(account, gpu, &Share::claimed);
+  const int64_t claimed = Sum(tally, gpu, &Share::claimed);
   if (claimed + limits.uncounted > limits.budget) {
     share.claimed -= size;
     return {limits, need};
@@ -150,7 +151,7 @@ Verdict TryCharge(const Request& request) {
 }
 
 void RecordRefusal(const Request& request, int64_t need, int64_t uncounted) {
-  GpuAccount& gpu = request.account.gpus[request.gpu];
+  GpuTally& gpu = request.tally.gpus[request.gpu];
   gpu.refused_total = need;
   gpu.refused_size = request.size;
   ++gpu.refusals;
@@ -158,9 +159,9 @@ void RecordRefusal(const Request& request, int64_t need, int64_t uncounted) {
 }
 
 std::optional<int64_t> WaitOrRefuse(const Request& request, bool repeated) {
-  GpuAccount& gpu = request.account.gpus[request.gpu];
+  GpuTally& gpu = request.tally.gpus[request.gpu];
   const int64_t start = Now();
-  Wish wish(request.share);
+  PendingRequest pending(request.share);
   int64_t announced = 0;
   while (true) {
     const uint32_t news = ExpectNews(gpu);
@@ -176,13 +177,13 @@ std::optional<int64_t> WaitOrRefuse(const Request& request, bool repeated) {
     const bool may_wait = need <= limits.ceiling &&
                           (need <= limits.room || (repeated && need <= limits.worth_waiting)) &&
                           gpu.timed_out_edition != limits.budget_edition;
-    const int64_t time_left = std::max<int64_t>(request.account.wait_limit_ns, 0) - waited;
+    const int64_t time_left = std::max<int64_t>(request.tally.wait_limit_ns, 0) - waited;
     if (!may_wait || time_left <= 0) {
       if (may_wait) gpu.timed_out_edition = limits.budget_edition;
       RecordRefusal(request, need, limits.uncounted);
       return std::nullopt;
     }
-    wish.Publish(need);
+    pending.Publish(need);
     if (need > announced) RingWorker();
     announced = need;
     Sleep(gpu, news, std::min(time_left, kLongestSleep));
@@ -192,21 +193,21 @@ std::optional<int64_t> WaitOrRefuse(const Request& request, bool repeated) {
 }  // namespace
 
 std::optional<int64_t> Charge(int gpu, int64_t size, Extent extent) {
-  Account& account = *JobAccount();
+  Tally& tally = *JobTally();
   Share* share = OwnShare(gpu);
   if (share == nullptr) {
     static constinit std::atomic<bool> said = false;
     if (!said.exchange(true)) {
       dprintf(STDERR_FILENO,
-              "trainshed: GPU memory is refused, as this process cannot join its job's account: "
-              "%d processes already have, or the account cannot be opened\n",
+              "trainshed: GPU memory is refused, as this process cannot join its job's tally: "
+              "%d processes already have, or the tally cannot be opened\n",
               kSeats);
     }
     return std::nullopt;
   }
-  if (share->touched == 0) share->touched = account.gpus[gpu].touched = 1;
+  if (share->touched == 0) share->touched = tally.gpus[gpu].touched = 1;
 
-  const Request request = {account, gpu, *share, size};
+  const Request request = {tally, gpu, *share, size};
   const bool repeated = Refusals::any && Locked<Refusals>()->Has(gpu, size, Now());
   const bool has_flushed = repeated || extent == Extent::kPooled;
   std::optional<int64_t> count = TryCharge(request).count;
@@ -222,9 +223,9 @@ std::optional<int64_t> Charge(int gpu, int64_t size, Extent extent) {
 }
 
 bool Fits(int gpu, int64_t size) {
-  const Account& account = *JobAccount();
-  const Limits limits = LoadLimits(account.gpus[gpu]);
-  return Sum(account, gpu, &Share::counted) + size + limits.uncounted <= limits.budget;
+  const Tally& tally = *JobTally();
+  const Limits limits = LoadLimits(tally.gpus[gpu]);
+  return Sum(tally, gpu, &Share::counted) + size + limits.uncounted <= limits.budget;
 }
 
 void ChargeAnyway(int gpu, int64_t size) {
@@ -232,7 +233,7 @@ void ChargeAnyway(int gpu, int64_t size) {
   if (share == nullptr) return;
   share->claimed += size;
   share->counted += size;
-  NotePeak(gpu, Sum(*JobAccount(), gpu, &Share::counted));
+  NotePeak(gpu, Sum(*JobTally(), gpu, &Share::counted));
 }
 
 void Refund(int gpu, int64_t size) {
@@ -241,32 +242,32 @@ void Refund(int gpu, int64_t size) {
   share->claimed -= size;
   share->counted -= size;
   if (size > 0) NoteRelease(gpu);
-  WakeSleepers(JobAccount()->gpus[gpu]);
+  WakeSleepers(JobTally()->gpus[gpu]);
 }
 
 void NoteUnlisted(int gpu, int64_t change) {
   Share* share = OwnShare(gpu);
   if (share == nullptr) return;
-  if (change < 0) JobAccount()->gpus[gpu].unlisted_freed -= change;
+  if (change < 0) JobTally()->gpus[gpu].unlisted_freed -= change;
   share->unlisted += change;
 }
 
 void NotePeak(int gpu, int64_t count) {
-  GpuAccount& account = JobAccount()->gpus[gpu];
-  RaiseTo(account.high_water, count);
-  RaiseTo(account.needed, count);
+  GpuTally& tally = JobTally()->gpus[gpu];
+  RaiseTo(tally.high_water, count);
+  RaiseTo(tally.needed, count);
 }
 
 void LimitFigures(int gpu, size_t* free, size_t* total) {
-  Account& account = *JobAccount();
-  const Limits limits = LoadLimits(account.gpus[gpu]);
+  Tally& tally = *JobTally();
+  const Limits limits = LoadLimits(tally.gpus[gpu]);
   if (total != nullptr) *total = std::min<size_t>(*total, limits.ceiling);
   if (free == nullptr) return;
   SweepSiblings();
-  const size_t left = Sane(limits.room - Sum(account, gpu, &Share::counted) - limits.uncounted);
+  const size_t left = Sane(limits.room - Sum(tally, gpu, &Share::counted) - limits.uncounted);
   *free = std::min(*free, left);
   NoteQuery(gpu);
-  if (limits.room < limits.ceiling) account.gpus[gpu].told_of_less = 1;
+  if (limits.room < limits.ceiling) tally.gpus[gpu].told_of_less = 1;
   if (total != nullptr) *free = std::min(*free, *total);
 }
 

@@ -1,4 +1,4 @@
-// Decides whether an allocation goes ahead, waits or is refused. Everything here needs an account.
+// Decides whether an allocation goes ahead, waits or is refused. Everything here needs a tally.
 #pragma once
 
 #include <cstddef>

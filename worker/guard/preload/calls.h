@@ -20,7 +20,7 @@
 namespace trainshed::guard {
 
 // While this is false a hook only passes its call on.
-inline bool Guarding() { return !in_driver && JobAccount() != nullptr; }
+inline bool Guarding() { return !in_driver && JobTally() != nullptr; }
 
 // Where an allocation is about to be made.
 struct Place {

@@ -28,7 +28,7 @@ bool HasUuid(std::string_view id, const char* uuid) {
 }
 
 std::string_view IdOf(int gpu) {
-  const char* id = JobAccount()->gpus[gpu].id;
+  const char* id = JobTally()->gpus[gpu].id;
   return {id, strnlen(id, kMaxIdLength)};
 }
 
@@ -48,7 +48,7 @@ int Devices::GpuOf(int device) {
 std::optional<int> Devices::Identify(int device) const {
   Uuid uuid = {};
   if (!read_uuid_(device, uuid)) return std::nullopt;
-  for (int gpu = 0; gpu < std::min<int64_t>(JobAccount()->gpu_count, kMaxGpus); ++gpu) {
+  for (int gpu = 0; gpu < std::min<int64_t>(JobTally()->gpu_count, kMaxGpus); ++gpu) {
     if (HasUuid(IdOf(gpu), uuid)) return gpu;
   }
   // Some AMD cards have no UUID, and in a pod none is known, so those go by their numbers.

@@ -12,7 +12,7 @@ namespace trainshed::guard {
 inline constexpr int kUncounted = -1;
 inline constexpr int kForeign = -2;
 
-// One vendor's devices. Needs an account.
+// One vendor's devices. Needs a tally.
 class Devices {
  public:
   // Writes a device's UUID as text, without dashes or a prefix. False if there is no such device.

@@ -51,7 +51,7 @@ bool ReadUuid(int device, Devices::Uuid& text) {
 constinit Devices devices(ReadUuid, kHipVariable);
 
 // HIP has no contexts to speak of: resetting a device frees what is on it.
-Place PlaceOn(int gpu) { return {gpu, gpu < 0 ? kNoOwner : Key(&JobAccount()->gpus[gpu])}; }
+Place PlaceOn(int gpu) { return {gpu, gpu < 0 ? kNoOwner : Key(&JobTally()->gpus[gpu])}; }
 
 Place CurrentPlace() {
   int device = 0;

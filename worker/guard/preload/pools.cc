@@ -116,7 +116,7 @@ void SettlePool(const PoolDriver& driver, uint64_t pool, int gpu, int64_t prepai
   Pool& known = *pools->Find(pool);
   known.charged += prepaid;
   if (Recount(pool, known)) pools->Take(pool);
-  NotePeak(gpu, Sum(*JobAccount(), gpu, &Share::counted));
+  NotePeak(gpu, Sum(*JobTally(), gpu, &Share::counted));
 }
 
 void RecountPools() {

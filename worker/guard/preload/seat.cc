@@ -19,20 +19,20 @@
 namespace trainshed::guard {
 namespace {
 
-constinit char account_path[PATH_MAX];
+constinit char tally_path[PATH_MAX];
 constinit std::atomic<bool> has_looked = false;
-constinit std::atomic<Account*> mapped = nullptr;
+constinit std::atomic<Tally*> mapped = nullptr;
 constinit std::atomic<int> own_seat = -1;
 
 // At load, since a program may clear its environment before it turns to the GPU.
 __attribute__((constructor)) void RememberPath() {
   const char* path = std::getenv(TRAINSHED_GUARD_VARIABLE);
-  if (path != nullptr && account_path[0] == '\0') std::strncpy(account_path, path, PATH_MAX - 1);
+  if (path != nullptr && tally_path[0] == '\0') std::strncpy(tally_path, path, PATH_MAX - 1);
 }
 
 // Never one of the standard descriptors, which a program that has closed them may reopen.
-int OpenAccountFile() {
-  const int file = open(account_path, O_RDWR | O_CLOEXEC);
+int OpenTallyFile() {
+  const int file = open(tally_path, O_RDWR | O_CLOEXEC);
   if (file < 0 || file > STDERR_FILENO) return file;
   const int moved = fcntl(file, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
   close(file);
@@ -45,23 +45,22 @@ class Files {
  public:
   // Returns what went wrong, or null.
   const char* Map() {
-    const int file = OpenAccountFile();
+    const int file = OpenTallyFile();
     if (file < 0) return std::strerror(errno);
     struct stat status = {};
-    const bool whole = fstat(file, &status) == 0 && status.st_size == sizeof(Account);
-    void* memory = whole
-                       ? mmap(nullptr, sizeof(Account), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0)
-                       : nullptr;
+    const bool whole = fstat(file, &status) == 0 && status.st_size == sizeof(Tally);
+    void* memory =
+        whole ? mmap(nullptr, sizeof(Tally), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0) : nullptr;
     const int error = errno;
     close(file);
     if (memory == MAP_FAILED) return std::strerror(error);
-    if (!whole || static_cast<Account*>(memory)->magic != kMagic) {
-      if (whole) munmap(memory, sizeof(Account));
-      return "it is not an account of this version";
+    if (!whole || static_cast<Tally*>(memory)->magic != kMagic) {
+      if (whole) munmap(memory, sizeof(Tally));
+      return "it is not a tally of this version";
     }
     device_ = status.st_dev;
     inode_ = status.st_ino;
-    mapped = static_cast<Account*>(memory);
+    mapped = static_cast<Tally*>(memory);
     return nullptr;
   }
 
@@ -86,22 +85,22 @@ class Files {
   }
 
   void Disinherit() {
-    if (IsAccount(seat_file_)) close(seat_file_);
+    if (IsTally(seat_file_)) close(seat_file_);
     seat_file_ = -1;
     own_seat = -1;
   }
 
  private:
   // A later attempt replaces the file, and a program may close and reuse any descriptor.
-  bool IsAccount(int file) const {
+  bool IsTally(int file) const {
     struct stat status = {};
     return file >= 0 && fstat(file, &status) == 0 && status.st_dev == device_ &&
            status.st_ino == inode_;
   }
 
   int Reopen() const {
-    const int file = OpenAccountFile();
-    if (file < 0 || IsAccount(file)) return file;
+    const int file = OpenTallyFile();
+    if (file < 0 || IsTally(file)) return file;
     close(file);
     return -1;
   }
@@ -113,16 +112,16 @@ class Files {
 
 }  // namespace
 
-Account* JobAccount() {
+Tally* JobTally() {
   if (has_looked) return mapped;
   const Locked<Files> files;
   if (has_looked) return mapped;
   // Another library's constructor may use the GPU before ours has run.
   RememberPath();
-  if (const char* problem = account_path[0] == '\0' ? nullptr : files->Map()) {
+  if (const char* problem = tally_path[0] == '\0' ? nullptr : files->Map()) {
     dprintf(STDERR_FILENO,
-            "trainshed: this process's GPU memory is not guarded: cannot use %s: %s\n",
-            account_path, problem);
+            "trainshed: this process's GPU memory is not guarded: cannot use %s: %s\n", tally_path,
+            problem);
   }
   has_looked = true;
   return mapped;
@@ -137,8 +136,8 @@ Share* OwnShare(int gpu) {
 void SweepSiblings() { Locked<Files>()->SweepOthers(); }
 
 void RingWorker() {
-  char path[sizeof account_path + sizeof kBellSuffix];
-  std::snprintf(path, sizeof path, "%s%s", account_path, kBellSuffix);
+  char path[sizeof tally_path + sizeof kBellSuffix];
+  std::snprintf(path, sizeof path, "%s%s", tally_path, kBellSuffix);
   // Being a reader too means no SIGPIPE if the worker is gone.
   const int bell = open(path, O_RDWR | O_NONBLOCK | O_CLOEXEC);
   if (bell < 0) return;

@@ -22,9 +22,9 @@ constinit Course courses[kMaxGpus];
 constinit std::atomic<bool> inside_buffer = false;
 
 void FallBack(int gpu, int64_t needed) {
-  Account& account = *JobAccount();
-  account.gpus[gpu].needed = needed;
-  RaiseTo(account.gpus[gpu].needed, Sum(account, gpu, &Share::counted));
+  Tally& tally = *JobTally();
+  tally.gpus[gpu].needed = needed;
+  RaiseTo(tally.gpus[gpu].needed, Sum(tally, gpu, &Share::counted));
 }
 
 }  // namespace
@@ -57,10 +57,10 @@ void NoteGrant(int gpu, int64_t size, bool repeated, bool piece) {
     course.needed_before = kNoTrial;
     return;
   }
-  Account& account = *JobAccount();
+  Tally& tally = *JobTally();
   // It has given up the size that was refused, and this one may be another try.
-  if (last != Last::kQuery) account.gpus[gpu].needed = Sum(account, gpu, &Share::counted) - size;
-  course.needed_before = Sane(account.gpus[gpu].needed);
+  if (last != Last::kQuery) tally.gpus[gpu].needed = Sum(tally, gpu, &Share::counted) - size;
+  course.needed_before = Sane(tally.gpus[gpu].needed);
 }
 
 void NoteBufferMapped() { inside_buffer = false; }

@@ -1,7 +1,7 @@
 // Tells the memory that a program needs from what it only tries, by the order of its calls. cuDNN's
 // search asks what is free, takes that, and gives it back before it allocates again. A search for a
 // batch size allocates until it is refused, and then goes on with less. Everything here needs an
-// account, and takes no lock.
+// tally, and takes no lock.
 #pragma once
 
 #include <cstdint>

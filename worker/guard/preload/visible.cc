@@ -125,7 +125,7 @@ CudaGpusByUuid::CudaGpusByUuid() {
   if (list != nullptr && before_ == nullptr) return;
   char ids[kMaxGpus * (kMaxIdLength + 2)];
   Join(*choice, ids, [](std::span<char> text, int gpu) {
-    std::snprintf(text.data(), text.size(), "%.*s", kMaxIdLength, JobAccount()->gpus[gpu].id);
+    std::snprintf(text.data(), text.size(), "%.*s", kMaxIdLength, JobTally()->gpus[gpu].id);
   });
   changed_ = SetVariable(kCudaVariable, ids) == 0;
 }

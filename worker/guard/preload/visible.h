@@ -11,7 +11,7 @@ namespace trainshed::guard {
 inline constexpr char kCudaVariable[] = "CUDA_VISIBLE_DEVICES";
 inline constexpr char kHipVariable[] = "HIP_VISIBLE_DEVICES";
 
-// Some of the job's GPUs, as indices in its account.
+// Some of the job's GPUs, as indices in its tally.
 struct GpuChoice {
   int gpus[kMaxGpus] = {};
   int count = 0;
@@ -22,7 +22,7 @@ struct GpuChoice {
 std::optional<GpuChoice> ChooseGpus(const char* list);
 
 // While it lives, CUDA_VISIBLE_DEVICES names by UUID the GPUs that it meant. NVIDIA's driver reads
-// the variable once, in cuInit, so the program never sees the change. Needs an account.
+// the variable once, in cuInit, so the program never sees the change. Needs a tally.
 class CudaGpusByUuid {
  public:
   CudaGpusByUuid();

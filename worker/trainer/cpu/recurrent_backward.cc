@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kCandidatePlane = 3;
 
 // One step of one sequence. `dinput` and `dstate` have a plane for each gate.
-struct Step {
+struct BackStep {
   float* saved;
   float* doutput;  // Becomes the part of the previous one's that bypasses the product.
   float* dcell;    // Becomes the previous one's.
@@ -27,7 +27,7 @@ struct Step {
   int64_t dstate_stride;  // Between its planes.
 };
 
-void StepGru(const Recurrent& op, const Step& step) {
+void StepGruBack(const Recurrent& op, const BackStep& step) {
   WithActivations(op, [step, n = op.units](const Recurrent& cell) {
 #pragma GCC ivdep
     for (int64_t u = 0; u < n; ++u) {
@@ -46,7 +46,7 @@ void StepGru(const Recurrent& op, const Step& step) {
   });
 }
 
-void StepLstm(const Recurrent& op, const Step& step) {
+void StepLstmBack(const Recurrent& op, const BackStep& step) {
   WithActivations(op, [step, n = op.units](const Recurrent& cell) {
 #pragma GCC ivdep
     for (int64_t u = 0; u < n; ++u) {
@@ -175,7 +175,7 @@ class Backward {
           std::fill_n(saved[at], saved.stride, 0.0f);
           continue;
         }
-        (op_.lstm ? StepLstm : StepGru)(
+        (op_.lstm ? StepLstmBack : StepGruBack)(
             op_, {saved[at], doutput[r], dcell[r], dinput[at], dstate[r], products.gate_stride()});
         if (pass.dropout == kNone) continue;
         SaveDropped(saved[at], frame.At(pass.dropout) + sequence * plan_.width, plan_.gates, units);

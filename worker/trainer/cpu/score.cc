@@ -9,7 +9,7 @@
 namespace trainshed::trainer::cpu {
 namespace {
 
-constexpr int64_t kMostPartialSums = 32;
+constexpr int64_t kMostPartialScores = 32;
 
 // The next two give what ScoreRow does, with their sums in an order that vectorizes.
 
@@ -90,10 +90,10 @@ void ScoreRows(const Frame& frame, const Score& score, Range rows, float* spare,
 }  // namespace
 
 Kernel Build(const Score& op, Builder& builder) {
-  const Split rows = Split::Tasks(op.rows, 8 * op.columns, kMostPartialSums);
+  const Split rows = Split::Tasks(op.rows, 8 * op.columns, kMostPartialScores);
   const Scratch spare = builder.PerThread(op.gradient == kNone ? op.columns : 0);
   return [=](const Frame& frame) {
-    std::array<Tally, kMostPartialSums> tallies;
+    std::array<Tally, kMostPartialScores> tallies;
     frame.pool->Run(rows.count(), [&](int64_t piece, int thread) {
       ScoreRows(frame, op, rows[piece], frame.At(spare, thread), &tallies[piece]);
     });

@@ -160,7 +160,7 @@ Value ReadReshape(LayerCall& call) {
   return {call.AddNode(layer::Reshape{}, {call.input().tensor}, shape)};
 }
 
-constexpr LayerReader kReaders[] = {
+constexpr LayerReader kCoreReaders[] = {
     {"Activation", ReadActivation},
     {"BatchNormalization", ReadBatchNormalization},
     {"Dense", ReadDense},
@@ -185,6 +185,6 @@ constexpr LayerReader kReaders[] = {
 
 }  // namespace
 
-std::span<const LayerReader> CoreLayers() { return kReaders; }
+std::span<const LayerReader> CoreLayers() { return kCoreReaders; }
 
 }  // namespace trainshed::trainer

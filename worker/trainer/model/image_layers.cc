@@ -139,7 +139,7 @@ Value ReadRandomRotation(LayerCall& call) {
   return AddWarp(call, warp);
 }
 
-constexpr LayerReader kReaders[] = {
+constexpr LayerReader kImageReaders[] = {
     {"AveragePooling1D", ReadPooling<1, false>},
     {"AveragePooling2D", ReadPooling<2, false>},
     {"Conv1D", ReadConvolution<1>},
@@ -156,6 +156,6 @@ constexpr LayerReader kReaders[] = {
 
 }  // namespace
 
-std::span<const LayerReader> ImageLayers() { return kReaders; }
+std::span<const LayerReader> ImageLayers() { return kImageReaders; }
 
 }  // namespace trainshed::trainer

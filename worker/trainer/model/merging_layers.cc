@@ -105,7 +105,7 @@ Value ReadConcatenate(LayerCall& call) {
   return {call.AddNode(layer::Concatenate{axis}, Each(call, &Value::tensor), shape), mask};
 }
 
-constexpr LayerReader kReaders[] = {
+constexpr LayerReader kMergingReaders[] = {
     {"Add", ReadAdd},
     {"Average", ReadAverage},
     {"Concatenate", ReadConcatenate},
@@ -115,6 +115,6 @@ constexpr LayerReader kReaders[] = {
 
 }  // namespace
 
-std::span<const LayerReader> MergingLayers() { return kReaders; }
+std::span<const LayerReader> MergingLayers() { return kMergingReaders; }
 
 }  // namespace trainshed::trainer

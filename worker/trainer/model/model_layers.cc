@@ -223,14 +223,14 @@ class FunctionalReader {
   std::map<CallId, Result> results_;
 };
 
-constexpr LayerReader kReaders[] = {
+constexpr LayerReader kModelReaders[] = {
     {"Functional", [](LayerCall& call) { return FunctionalReader(call).Read(); }},
     {"Sequential", ReadSequential},
 };
 
 }  // namespace
 
-std::span<const LayerReader> ModelLayers() { return kReaders; }
+std::span<const LayerReader> ModelLayers() { return kModelReaders; }
 
 absl::StatusOr<std::vector<Json>> InputLayersOf(Json model) {
   const std::vector<Json> layers = model["config"]["layers"].items();

@@ -135,7 +135,7 @@ Value ReadTimeDistributed(LayerCall& call) {
 
 Value ReadRecurrent(LayerCall& call) { return AddRecurrent(call, ReadCell(call)); }
 
-constexpr LayerReader kReaders[] = {
+constexpr LayerReader kSequenceReaders[] = {
     {"Bidirectional", ReadBidirectional},
     {"GRU", ReadRecurrent},
     {"LSTM", ReadRecurrent},
@@ -144,6 +144,6 @@ constexpr LayerReader kReaders[] = {
 
 }  // namespace
 
-std::span<const LayerReader> SequenceLayers() { return kReaders; }
+std::span<const LayerReader> SequenceLayers() { return kSequenceReaders; }
 
 }  // namespace trainshed::trainer

@@ -18,14 +18,14 @@ namespace {
 
 constexpr int64_t kLargestCount = 1'000'000'000;
 
-std::string Variable(const char* name) {
+std::string EnvironmentValue(const char* name) {
   const char* value = std::getenv(name);
   return value == nullptr ? "" : value;
 }
 
 NamedPath Locate(std::string_view word) {
   const bool is_input = absl::ConsumePrefix(&word, kTrainerInputPrefix);
-  return {absl::StrCat(is_input ? Variable("TRAINSHED_INPUT_DIR") + "/" : "", word),
+  return {absl::StrCat(is_input ? EnvironmentValue("TRAINSHED_INPUT_DIR") + "/" : "", word),
           Printable(word, 300)};
 }
 
@@ -167,7 +167,7 @@ absl::Status ReadFlags(int argc, char** argv, Given& given) {
 
 // Unset or 0: `limit` stays as it is.
 absl::Status ReadLimit(const char* name, int64_t& limit) {
-  const std::string text = Variable(name);
+  const std::string text = EnvironmentValue(name);
   int64_t number = 0;
   if (!text.empty() && (!absl::SimpleAtoi(text, &number) || number < 0)) {
     return BadInput(name, " is '", Printable(text), "', and not a whole number");
@@ -177,18 +177,18 @@ absl::Status ReadLimit(const char* name, int64_t& limit) {
 }
 
 absl::Status ReadEnvironment(Settings& settings) {
-  if (const Path folder = Variable("TRAINSHED_OUTPUT_DIR");
+  if (const Path folder = EnvironmentValue("TRAINSHED_OUTPUT_DIR");
       !folder.empty() && settings.output.empty()) {
     settings.output = folder / kTrainedModelFile;
     if (settings.history.empty()) settings.history = folder / kHistoryFile;
   }
-  settings.metrics = Variable("TRAINSHED_METRICS");
-  settings.checkpoint_folder = Variable("TRAINSHED_CHECKPOINT_DIR");
+  settings.metrics = EnvironmentValue("TRAINSHED_METRICS");
+  settings.checkpoint_folder = EnvironmentValue("TRAINSHED_CHECKPOINT_DIR");
   // Unlike /tmp, a folder for checkpoints is on a disk.
   settings.scratch_folder = settings.checkpoint_folder;
-  if (settings.scratch_folder.empty()) settings.scratch_folder = Variable("TMPDIR");
+  if (settings.scratch_folder.empty()) settings.scratch_folder = EnvironmentValue("TMPDIR");
   if (settings.scratch_folder.empty()) settings.scratch_folder = "/tmp";
-  if (const std::string device = Variable("TRAINSHED_DEVICE"); !device.empty()) {
+  if (const std::string device = EnvironmentValue("TRAINSHED_DEVICE"); !device.empty()) {
     settings.device = device;
   }
   RETURN_IF_ERROR(ReadLimit("TRAINSHED_HOST_BUDGET_BYTES", settings.budget.host));

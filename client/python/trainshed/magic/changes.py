@@ -3,10 +3,10 @@
 from trainshed.magic.notes import LAST_VALUE, Reply
 from trainshed.state import memory
 from trainshed.state.errors import Absent
+from trainshed.state.inventory import Inventory, Scan, variables_of
 from trainshed.state.packing import Excerpt, Packed, Unpacked, pack_parcels
 from trainshed.state.parcel import Parcel, digest_of
 from trainshed.state.reduction import Namespace
-from trainshed.state.survey import Scan, Survey, variables_of
 
 _PIECE_BYTES = 64 << 10
 
@@ -59,32 +59,32 @@ class Changes:
         self._names = [name for parcel in inputs.parcels for name in parcel.names]
         self._identities = {name: id(namespace[name]) for name in self._names}
         as_sent = _Inputs(inputs, compare=False)
-        survey = Survey(variables_of(namespace), namespace)
-        groups = survey.groups(name for name, scan in survey.scans.items() if not scan.broken)
-        self._before = {as_sent.fingerprint(survey.parcel(group)) for group in groups}
+        inventory = Inventory(variables_of(namespace), namespace)
+        groups = inventory.groups(name for name, scan in inventory.scans.items() if not scan.broken)
+        self._before = {as_sent.fingerprint(inventory.parcel(group)) for group in groups}
 
-    def survey(self, last_value: object) -> Survey:
+    def inventory(self, last_value: object) -> Inventory:
         variables = variables_of(self._namespace)
         if last_value is not None and all(value is not last_value for value in variables.values()):
             variables[LAST_VALUE] = last_value
-        return Survey(variables, self._namespace)
+        return Inventory(variables, self._namespace)
 
-    def pack(self, survey: Survey, last_value: object, reply: Reply) -> Packed:
+    def pack(self, inventory: Inventory, last_value: object, reply: Reply) -> Packed:
         """Completes `reply`, all but its pictures, and packs it with the changed variables."""
-        scans = {name: scan for name, scan in survey.scans.items() if name != LAST_VALUE}
+        scans = {name: scan for name, scan in inventory.scans.items() if name != LAST_VALUE}
         reply.deleted = [name for name in self._names if name not in self._namespace]
         for name, scan in scans.items():
             self._warn(name, scan, reply)
 
         inputs = _Inputs(self._inputs, compare=True)
-        groups = survey.groups(name for name, scan in scans.items() if _can_leave(scan))
-        parcels = [survey.parcel(group) for group in groups]
+        groups = inventory.groups(name for name, scan in scans.items() if _can_leave(scan))
+        parcels = [inventory.parcel(group) for group in groups]
         changed = [each for each in parcels if inputs.fingerprint(each) not in self._before]
         if last_value is not None and reply.value_bundle is None:
-            names = (name for name, scan in survey.scans.items() if scan.value is last_value)
+            names = (name for name, scan in inventory.scans.items() if scan.value is last_value)
             reply.value_name = next(names)
             if reply.value_name == LAST_VALUE:
-                changed = _with_last_value(survey, changed)
+                changed = _with_last_value(inventory, changed)
         return pack_parcels(changed, reply, inputs.find)
 
     def _warn(self, name: str, scan: Scan, reply: Reply) -> None:
@@ -99,8 +99,11 @@ class Changes:
             reply.warnings.append(f"`{name}` cannot come back, and is not defined: {scan.fault}")
 
 
-def _with_last_value(survey: Survey, changed: list[Parcel]) -> list[Parcel]:
+def _with_last_value(inventory: Inventory, changed: list[Parcel]) -> list[Parcel]:
     """The value joins the changed variables that it shares with. It drags no others along."""
     names = [LAST_VALUE, *(name for parcel in changed for name in parcel.names)]
-    group = next(group for group in survey.groups(names) if LAST_VALUE in group)
-    return [*(parcel for parcel in changed if parcel.names[0] not in group), survey.parcel(group)]
+    group = next(group for group in inventory.groups(names) if LAST_VALUE in group)
+    return [
+        *(parcel for parcel in changed if parcel.names[0] not in group),
+        inventory.parcel(group),
+    ]

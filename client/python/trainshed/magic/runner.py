@@ -91,14 +91,14 @@ def _pack_reply(
     request: Request, changes: Changes, value: object, front_end: screen.Screen
 ) -> state.Packed:
     libraries = settings.capture()
-    survey = changes.survey(value)
+    inventory = changes.inventory(value)
     words = frozenset(reads_of_cell(request.source, request.filename).words)
-    reply = Reply(libraries, functions.submodules(survey.modules(survey.scans), words), [])
+    reply = Reply(libraries, functions.submodules(inventory.modules(inventory.scans), words), [])
     if value is not None:
         # The notebook shows the value itself, unless it has no way to get it.
-        scan = next(scan for scan in survey.scans.values() if scan.value is value)
+        scan = next(scan for scan in inventory.scans.values() if scan.value is value)
         reply.value_bundle = front_end.bundle(value) if scan.fault else None
-    return changes.pack(survey, value, reply)
+    return changes.pack(inventory, value, reply)
 
 
 def _format(error: BaseException) -> str:

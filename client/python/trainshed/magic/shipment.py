@@ -10,10 +10,10 @@ from trainshed.magic.notes import LAST_VALUE, Bundle, Reply, Request
 from trainshed.magic.reads import Reads, reads_of_cell
 from trainshed.state import CannotTravel, functions, settings
 from trainshed.state.errors import describe
+from trainshed.state.inventory import Inventory, variables_of
 from trainshed.state.packing import pack_parcels, unpack_parcels
 from trainshed.state.parcel import load_each
 from trainshed.state.reduction import Namespace
-from trainshed.state.survey import Survey, variables_of
 from trainshed.state.tensorflow_rules import is_variable
 
 # The search for what a generator or the like refers to gives up after so many objects.
@@ -47,21 +47,21 @@ class Shipment:
         )
         variables |= {name: namespace[name] for name in history if name in namespace}
         # Every variable is looked at, since any may share objects with one that the cell changes.
-        self._survey = Survey(variables, namespace)
+        self._inventory = Inventory(variables, namespace)
         groups = self._choose(reads)
         self._names = [name for group in groups for name in group]
-        modules = functions.submodules(self._survey.modules(self._names), frozenset(reads.words))
+        modules = functions.submodules(self._inventory.modules(self._names), frozenset(reads.words))
         request = Request(source, filename, token, settings.capture(), modules, _own_import_path())
-        self.packed = pack_parcels([self._survey.parcel(group) for group in groups], request)
+        self.packed = pack_parcels([self._inventory.parcel(group) for group in groups], request)
 
     @property
     def variables(self) -> dict[str, object]:
         """Those that go with the cell."""
-        return {name: self._survey.scans[name].value for name in self._names}
+        return {name: self._inventory.scans[name].value for name in self._names}
 
     def _choose(self, reads: Reads) -> list[list[str]]:
-        scans = self._survey.scans
-        groups = self._survey.groups(name for name, scan in scans.items() if not scan.broken)
+        scans = self._inventory.scans
+        groups = self._inventory.groups(name for name, scan in scans.items() if not scan.broken)
         chosen: list[list[str]] = []
         known = None
         while known != (known := (len(reads.needed), len(reads.wanted), reads.wants_everything)):
@@ -81,7 +81,7 @@ class Shipment:
         reply: Reply = results.note
         warnings = list(reply.warnings)
         settings.prepare(reply.settings)
-        failures = load_each(results.parcels, self._namespace, self._survey.left_behind)
+        failures = load_each(results.parcels, self._namespace, self._inventory.left_behind)
         failed = {name: error for parcel, error in failures for name in parcel.names}
         for name, error in failed.items():
             subject = name if name == LAST_VALUE else f"`{name}`"
@@ -101,7 +101,7 @@ class Shipment:
         return value, warnings + self._stale_references(replaced)
 
     def _drop_stale_traces(self, replaced: set[str]) -> None:
-        scans = self._survey.scans
+        scans = self._inventory.scans
         if any(is_variable(each) for name in replaced for each in scans[name].objects.values()):
             for scan in scans.values():
                 for drop in scan.pickler.trace_droppers:
@@ -109,10 +109,10 @@ class Shipment:
 
     def _stale_references(self, replaced: set[str]) -> list[str]:
         """A generator, say, cannot be given the new objects, and goes on using the old ones."""
-        scans = self._survey.scans
+        scans = self._inventory.scans
         owners = {key: name for name in sorted(replaced) for key in scans[name].objects}
         owners |= {id(scans[n].value): n for n in replaced if id(scans[n].value) in owners}
-        for key in map(id, self._survey.left_behind.values()):
+        for key in map(id, self._inventory.left_behind.values()):
             owners.pop(key, None)
         warnings = []
         for name, scan in scans.items():

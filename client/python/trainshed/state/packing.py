@@ -9,10 +9,10 @@ from typing import Any
 
 from trainshed.state import mapping
 from trainshed.state.errors import CannotTravel
+from trainshed.state.inventory import Scan
 from trainshed.state.memory import SMALL_BYTES
 from trainshed.state.parcel import Arrival, Parcel
 from trainshed.state.reduction import Namespace
-from trainshed.state.survey import Scan
 
 _INDEX = "index"
 

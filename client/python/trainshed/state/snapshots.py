@@ -12,11 +12,11 @@ from typing import Any
 from trainshed.state import functions, mapping, memory, settings
 from trainshed.state.errors import describe
 from trainshed.state.forked import Child, Tick
+from trainshed.state.inventory import Inventory, variables_of
 from trainshed.state.parcel import load_each
 from trainshed.state.pickler import carry_on
 from trainshed.state.reduction import Namespace
 from trainshed.state.store import Contents, Saved, Store
-from trainshed.state.survey import Survey, variables_of
 
 # Up to these it costs less to do the work than to fork.
 _PICKLE_HERE_SECONDS = 0.01
@@ -171,16 +171,16 @@ class Snapshots:
         return tick
 
     def _capture(self, namespace: Namespace, label: Any, note: Any, tick: Tick) -> Contents:
-        survey = Survey(variables_of(namespace), namespace, tick)
-        skipped = {name: scan.fault for name, scan in survey.scans.items() if scan.fault}
-        names = survey.scans.keys() - skipped.keys()
+        inventory = Inventory(variables_of(namespace), namespace, tick)
+        skipped = {name: scan.fault for name, scan in inventory.scans.items() if scan.fault}
+        names = inventory.scans.keys() - skipped.keys()
         parcels = []
-        for group in survey.groups(names):
+        for group in inventory.groups(names):
             try:
-                parcels.append(survey.parcel(group))
+                parcels.append(inventory.parcel(group))
             except Exception as error:
                 skipped |= dict.fromkeys(group, f"it cannot be pickled ({describe(error)})")
-        packages = survey.modules(names)
+        packages = inventory.modules(names)
         if self._submodules[0] != (key := (len(sys.modules), packages)):
             self._submodules = (key, functions.submodules(packages))
         return Contents(Saved(label, skipped), parcels, (*note, self._submodules[1]))

@@ -5,17 +5,27 @@ from __future__ import annotations
 import contextvars
 import importlib
 import threading
+from collections.abc import Iterable
 from datetime import datetime, timezone
-from typing import Any
+from typing import Any, Protocol
 
 from trainshed.errors import TrainshedError
-from trainshed.job import Job, parse_metrics
-from trainshed.records import Update
+from trainshed.metrics import parse_metrics
+from trainshed.records import JobStatus, Stream, Update
+from trainshed.rpc.follower import Follower
 from trainshed.view.card import render_html, render_text
 from trainshed.view.progress import Progress
 
 # A front end redraws the whole output for each update.
 _REDRAW_INTERVAL = 0.5
+
+
+class Followable(Protocol):
+    """What a view needs of a `Job`."""
+
+    def status(self) -> JobStatus: ...
+
+    def follow(self, streams: Iterable[Stream] = ..., *, snapshot: bool = ...) -> Follower: ...
 
 
 class LiveView:
@@ -24,7 +34,7 @@ class LiveView:
     The work is done in the background, so the notebook stays free for other cells.
     """
 
-    def __init__(self, job: Job[Any]) -> None:
+    def __init__(self, job: Followable) -> None:
         self._job = job
         self._status = job.status()
         self._progress = Progress()

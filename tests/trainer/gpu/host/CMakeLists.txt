@@ -1,5 +1,8 @@
 # The host build: both plug-ins as g++ compiles them, and the runtime and BLAS library that they
 # run on. Never installed.
+# These include little, so batches would gain nothing.
+set(CMAKE_UNITY_BUILD OFF)
+
 find_package(dnnl CONFIG REQUIRED)
 
 function(host_gpu_library name)

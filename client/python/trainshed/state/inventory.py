@@ -1,0 +1,134 @@
+"""Finds which variables share objects or memory, and so must travel together."""
+
+import functools
+import re
+import types
+from collections.abc import Callable, Iterable, Mapping
+
+from trainshed.state import memory
+from trainshed.state.errors import describe
+from trainshed.state.parcel import Parcel
+from trainshed.state.pickler import Pickler, carry_on
+from trainshed.state.reduction import Namespace
+
+_HISTORY = re.compile(r"_{1,3}|_i{1,3}|_i?\d+|_[iod]h|_exit_code|__\w+__")
+_PROVIDED = {"exit", "quit", "get_ipython", "open"}
+
+
+def variables_of(namespace: Namespace) -> Namespace:
+    """The user's variables, without what Python and IPython put there."""
+
+    def is_provided(name: object, value: object) -> bool:
+        if not isinstance(name, str):
+            return True
+        if name in ("In", "Out"):
+            return value is namespace.get("_ih" if name == "In" else "_oh")
+        if name in _PROVIDED:
+            scope = getattr(getattr(value, "__func__", value), "__globals__", {})
+            return str(scope.get("__name__", type(value).__module__)).startswith("IPython.")
+        return name.startswith("_") and bool(_HISTORY.fullmatch(name))
+
+    return {name: value for name, value in list(namespace.items()) if not is_provided(name, value)}
+
+
+class Scan:
+    """One variable, pickled by itself."""
+
+    def __init__(
+        self,
+        name: str,
+        value: object,
+        namespace: Namespace | None,
+        tick: Callable[[], None] = carry_on,
+    ) -> None:
+        self.value = value
+        self.pickler = Pickler(namespace, tick)
+        # Why it cannot travel whole. Unless it is `broken`, it can with `Absent`s in it.
+        self.fault: str | None = None
+        self.broken = True
+        try:
+            self.pickler.add(name, value)
+        except Exception as error:
+            self.fault = f"it cannot be pickled ({describe(error)})"
+            return
+        if namespace is not None and id(namespace) in self.objects:
+            self.fault = "it holds the notebook's globals()"
+            return
+        self.broken = False
+        for left, what in self.pickler.left_behind.values():
+            self.fault = f"it {'is' if left is value else 'holds'} {what}"
+            break
+
+    @functools.cached_property
+    def objects(self) -> dict[int, object]:
+        return self.pickler.mutable_objects()
+
+
+class Inventory:
+    """What each variable holds, as of now. It keeps all of that alive, so drop it soon."""
+
+    def __init__(
+        self,
+        variables: Mapping[str, object],
+        namespace: Namespace,
+        tick: Callable[[], None] = carry_on,
+    ) -> None:
+        self._namespace = namespace
+        self._tick = tick
+        # What the parcels made so far hold an `Absent` for, by its key.
+        self.left_behind: dict[str, object] = {}
+        # Definitions arrive first, as the code that runs when an instance arrives may name them.
+        ordered = sorted(variables.items(), key=lambda item: _rank(item[1]))
+        self.scans = {name: Scan(name, value, namespace, tick) for name, value in ordered}
+
+    def groups(self, names: Iterable[str]) -> list[list[str]]:
+        """Splits `names` so that no two groups share anything that can change."""
+        chosen = set(names)
+        leader = {name: name for name in self.scans if name in chosen}
+
+        def find(name: str) -> str:
+            while leader[name] != name:
+                leader[name] = leader[leader[name]]
+                name = leader[name]
+            return name
+
+        def join(members: Iterable[str]) -> None:
+            first, *others = {find(name) for name in members}
+            for other in others:
+                leader[other] = first
+
+        holder: dict[int, str] = {}
+        spans: list[memory.Span] = []
+        span_holders: list[str] = []
+        for name in leader:
+            self._tick()
+            scan = self.scans[name]
+            join({name} | {holder[key] for key in holder.keys() & scan.objects.keys()})
+            holder.update(dict.fromkeys(scan.objects, name))
+            spans += scan.pickler.spans
+            span_holders += [name] * len(scan.pickler.spans)
+        for run in memory.overlapping(spans):
+            join(span_holders[index] for index in run)
+
+        groups: dict[str, list[str]] = {}
+        for name in leader:
+            groups.setdefault(find(name), []).append(name)
+        return list(groups.values())
+
+    def parcel(self, group: list[str]) -> Parcel:
+        pickler = self.scans[group[0]].pickler
+        if len(group) > 1:
+            pickler = Pickler(self._namespace, self._tick)
+            for name in group:
+                pickler.add(name, self.scans[name].value)
+        self.left_behind |= {key: left for key, (left, _) in pickler.left_behind.items()}
+        return Parcel.of(group, pickler)
+
+    def modules(self, names: Iterable[str]) -> set[str]:
+        return {module for name in names for module in self.scans[name].pickler.modules}
+
+
+def _rank(value: object) -> int:
+    if issubclass(type(value), types.ModuleType):
+        return 0
+    return 1 if issubclass(type(value), type | types.FunctionType) else 2

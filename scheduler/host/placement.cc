@@ -1,0 +1,225 @@
+#include "scheduler/host/placement.h"
+
+#include <algorithm>
+#include <functional>
+#include <tuple>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "base/text.h"
+
+namespace trainshed::scheduler {
+namespace {
+
+// One more job on a GPU this busy would only slow the others by as much as it gains.
+constexpr double kSaturatedPercent = 90;
+constexpr double kIdlePercent = 10;
+
+int64_t ComputingJobs(const Device& gpu) {
+  return std::ranges::count(gpu.tenants(), false, &Tenant::bystander);
+}
+
+Obstacle ObstacleOn(const Device& gpu, const Job& job, bool bystander) {
+  if (job.request.gpu.exclusive && !gpu.tenants().empty()) return Obstacle::kShared;
+  if (std::ranges::any_of(gpu.tenants(),
+                          [](const Tenant& tenant) { return tenant.job->request.gpu.exclusive; })) {
+    return Obstacle::kExclusive;
+  }
+  if (FirstPaused(gpu) != nullptr) return Obstacle::kPausedTenant;
+  const int64_t computing = ComputingJobs(gpu);
+  if (bystander || computing == 0) return Obstacle::kNone;
+  if (computing >= gpu.reading().max_jobs.value_or(computing + 1)) return Obstacle::kTooManyJobs;
+  return gpu.load_percent() >= kSaturatedPercent ? Obstacle::kSaturated : Obstacle::kNone;
+}
+
+// The n-th largest of `measure` over the GPUs of one kind, where the request needs n. Else 0.
+Bytes NthLargest(const State& state, DeviceKind kind, int count,
+                 const std::function<Bytes(const Device&)>& measure) {
+  std::vector<Bytes> sizes;
+  for (const Device& device : state.devices) {
+    if (device.kind() == kind) sizes.push_back(measure(device));
+  }
+  std::ranges::sort(sizes, std::greater());
+  return std::ssize(sizes) >= count ? sizes[count - 1] : 0;
+}
+
+Bytes CapacityOf(const Device& device) { return device.ledger().Capacity(); }
+
+void AddCandidates(const State& state, const Job& job, DeviceKind kind,
+                   std::vector<Candidate>& all) {
+  const int count = job.request.gpu.count;
+  const Bytes largest = NthLargest(state, kind, count, CapacityOf);
+  if (largest == 0) return;
+  const MemoryDemand demand = state.GpuDemand(job, kind);
+  // What was learned on larger GPUs than there are now must not keep the job waiting for ever.
+  const Bytes least = demand.cap ? LeastGpu(demand) : std::min(LeastGpu(demand), largest);
+  std::vector<Candidate> found;
+  for (size_t index = 0; index < state.devices.size(); ++index) {
+    const Device& gpu = state.devices[index];
+    const Bytes capacity = CapacityOf(gpu);
+    if (gpu.kind() != kind || capacity < std::max<Bytes>(least, 1)) continue;
+    if (!gpu.OutOfService().empty()) continue;
+    BudgetRange range = GpuRange(demand, capacity, gpu.OfferedSoon(), state.IsCrowded(gpu));
+    if (job.request.gpu.exclusive && MayGrow(range.source)) {
+      range = {std::max(range.minimum, gpu.OfferedSoon()), capacity, range.source};
+    }
+    found.push_back({index, range, ObstacleOn(gpu, job, demand.IsBystander())});
+  }
+  if (std::ssize(found) >= count) all.insert(all.end(), found.begin(), found.end());
+}
+
+void AvoidFaultedGpus(const State& state, const Job& job, std::vector<Candidate>& candidates) {
+  const auto sound = [&](const Candidate& candidate) {
+    return !job.history.faulted_gpus.contains(state.devices[candidate.device].id());
+  };
+  if (job.history.faulted_gpus.empty() || Choose(state, job, candidates, sound).empty()) return;
+  std::erase_if(candidates, std::not_fn(sound));
+}
+
+// An idle GPU first, and a desktop's last. Then the tightest fit, which leaves the largest gaps for
+// large jobs; but a job of unknown size goes where it has most room to grow.
+void SortBestFirst(const State& state, std::vector<Candidate>& candidates) {
+  std::ranges::stable_sort(candidates, {}, [&](const Candidate& candidate) {
+    const Device& gpu = state.devices[candidate.device];
+    const Bytes free = gpu.ledger().Free();
+    return std::tuple(ComputingJobs(gpu) > 0, gpu.reading().display,
+                      ComputingJobs(gpu) == 0 && gpu.load_percent() > kIdlePercent,
+                      candidate.range.source == BudgetSource::kFirstRun ? -free : free);
+  });
+}
+
+std::string KindName(const GpuRequest& request) {
+  if (request.kinds.size() != 1) return "GPU";
+  return request.kinds.contains(DeviceKind::kCuda) ? "NVIDIA GPU" : "AMD GPU";
+}
+
+// Why the server's GPUs could never take the request, even all in service. Else empty.
+std::string WhyTooFew(const State& state, const GpuRequest& request) {
+  int64_t most = 0;
+  Bytes nearest = 0;
+  std::string why;
+  for (const auto& [kind, cap] : request.kinds) {
+    const int64_t present = std::ranges::count(state.devices, kind, &Device::kind);
+    most = std::max(most, present);
+    if (present < request.count) continue;
+    const Bytes largest = NthLargest(state, kind, request.count, CapacityOf);
+    // A GPU that has never answered has no size yet.
+    if (!cap || cap->minimum <= largest || largest == 0) return "";
+    if (largest < nearest) continue;
+    nearest = largest;
+    const std::string gpus =
+        request.count == 1 ? "a GPU" : absl::StrCat("each of ", request.count, " GPUs");
+    why =
+        absl::StrCat(Asks(*cap), " on ", gpus, ", and jobs can have at most ", FormatSize(largest));
+  }
+  if (!why.empty()) return why;
+  const std::string& trouble = state.gpu_search.trouble;
+  return absl::StrCat("it asks for ", Count(request.count, KindName(request)),
+                      ", and the server has ", most == 0 ? "none" : absl::StrCat(most),
+                      most > 0 && request.kinds.size() > 1 ? " of one kind" : "",
+                      trouble.empty() ? "" : absl::StrCat(" (", trouble, ")"));
+}
+
+std::string WhyOutOfService(const State& state, const GpuRequest& request) {
+  for (const Device& gpu : state.devices) {
+    if (request.kinds.contains(gpu.kind()) && !gpu.OutOfService().empty()) {
+      return absl::StrCat(gpu.Name(), " is out of service: ", gpu.OutOfService());
+    }
+  }
+  return "no GPU is large enough for what its earlier attempts needed";
+}
+
+bool IsKnownToUseGpus(const State& state, const Job& job) {
+  return std::ranges::any_of(job.request.gpu.kinds, [&](const auto& pair) {
+    return !pair.second && LeastGpu(state.GpuDemand(job, pair.first)) > 0;
+  });
+}
+
+}  // namespace
+
+Route RouteOf(const State& state, const Job& job) {
+  const GpuRequest& request = job.request.gpu;
+  if (job.history.fell_back) return {.why_not = "an earlier attempt could not use its GPU"};
+  if (request.kinds.empty()) return {};
+  const GpuSearch& search = state.gpu_search;
+  if (state.devices.size() == 1 && !request.insists && !search.pending) {
+    return {.why_not = search.trouble};
+  }
+  Route route{.on_gpu = true};
+  for (const auto& [kind, cap] : request.kinds) AddCandidates(state, job, kind, route.candidates);
+  AvoidFaultedGpus(state, job, route.candidates);
+  SortBestFirst(state, route.candidates);
+  if (!route.candidates.empty()) return route;
+  if (search.pending) return {.on_gpu = true, .why_not = "its driver is still starting"};
+
+  route.why_not = WhyTooFew(state, request);
+  // A GPU that is out of service may soon be back, and the CPU would be far slower.
+  const bool worth_waiting = route.why_not.empty() && IsKnownToUseGpus(state, job);
+  if (route.why_not.empty()) route.why_not = WhyOutOfService(state, request);
+  route.on_gpu = !request.fallback_cpu && (request.insists || worth_waiting);
+  return route;
+}
+
+void PutInJobOrder(const State& state, std::vector<Candidate>& gpus) {
+  const auto number = [&](const Candidate& gpu) {
+    return static_cast<size_t>(state.devices[gpu.device].reading().number);
+  };
+  std::ranges::stable_sort(gpus, {}, number);
+  // Sorted, none comes later than its number, so each of these moves leaves the earlier ones alone.
+  for (size_t place = gpus.size(); place-- > 0;) {
+    if (number(gpus[place]) < gpus.size()) std::swap(gpus[place], gpus[number(gpus[place])]);
+  }
+}
+
+BudgetRange HostRangeBeside(const State& state, const Job& job,
+                            const std::vector<Candidate>& gpus) {
+  const DeviceKind processor =
+      gpus.empty() ? DeviceKind::kHost : state.devices[gpus.front().device].kind();
+  return HostRange(state.HostDemand(job, processor), state.host().ledger(),
+                   static_cast<int>(state.devices.size()) - 1);
+}
+
+GpuCeiling CeilingFor(const State& state, const GpuRequest& request) {
+  GpuCeiling ceiling;
+  for (const auto& [kind, cap] : request.kinds) {
+    ceiling.capacity =
+        std::max(ceiling.capacity, NthLargest(state, kind, request.count, CapacityOf));
+    ceiling.offered =
+        std::max(ceiling.offered, NthLargest(state, kind, request.count, &Device::OfferedSoon));
+  }
+  return ceiling;
+}
+
+std::string Asks(const Cap& cap) {
+  return absl::StrCat("it ", cap.planned ? "needs " : "asks for ", FormatSize(cap.minimum));
+}
+
+absl::Status NeverFits(std::string_view why) {
+  return absl::FailedPreconditionError(absl::StrCat("the job can never fit: ", why));
+}
+
+absl::Status CheckFits(const State& state, const Request& request) {
+  const GpuRequest& gpu = request.gpu;
+  const std::string too_few =
+      gpu.kinds.empty() || state.gpu_search.pending ? "" : WhyTooFew(state, gpu);
+  if (!too_few.empty() && gpu.insists && !gpu.fallback_cpu) return NeverFits(too_few);
+
+  const Ledger& host = state.host().ledger();
+  const std::optional<Cap> cap = request.HostCap(!gpu.kinds.empty() && too_few.empty());
+  if (cap && cap->minimum > host.Capacity()) {
+    const DeviceLimits& limits = host.limits();
+    const std::string why = limits.limit < limits.total - limits.headroom
+                                ? "the server's --host-memory, or its Slurm allocation"
+                                : absl::StrCat(FormatSize(limits.total), " less ",
+                                               FormatSize(limits.headroom), " of headroom");
+    return NeverFits(absl::StrCat(Asks(*cap), " of host memory, and jobs can have at most ",
+                                  FormatSize(host.Capacity()), " (", why, ")"));
+  }
+  if (request.cpus > state.config.cpus) {
+    return NeverFits(absl::StrCat("it asks for ", Count(request.cpus, "CPU"),
+                                  ", and the server has ", state.config.cpus));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace trainshed::scheduler

@@ -1,0 +1,270 @@
+#include "server/executor/kubernetes/executor.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cstdlib>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "base/digest.h"
+#include "base/job_folders.h"
+#include "base/pod_layout.h"
+#include "base/rpc/host_port.h"
+#include "base/rpc/manifest.h"
+#include "base/rpc/time.h"
+#include "base/status_macros.h"
+#include "base/text.h"
+#include "server/executor/kubernetes/fleet.h"
+
+namespace trainshed::server {
+namespace {
+
+using kubernetes::Fleet;
+
+constexpr char kServiceAccountFolder[] = "/var/run/secrets/kubernetes.io/serviceaccount";
+constexpr int kMostCheckpointFiles = 20'000;
+
+absl::Status Blame(std::string_view flag, const absl::Status& status) {
+  return status.ok() ? status
+                     : absl::InvalidArgumentError(absl::StrCat(flag, ": ", status.message()));
+}
+
+absl::StatusOr<HostPort> FindApi(const KubernetesSettings& settings) {
+  if (!settings.api.empty()) return ParseHostPort(settings.api);
+  const char* host = std::getenv("KUBERNETES_SERVICE_HOST");
+  const char* port = std::getenv("KUBERNETES_SERVICE_PORT");
+  if (host == nullptr || port == nullptr) {
+    return absl::InvalidArgumentError(
+        "outside a pod the server needs it, with --kube-ca, --kube-token and --kube-namespace");
+  }
+  // The brackets are for an IPv6 address.
+  return ParseHostPort(absl::StrContains(host, ':') ? absl::StrCat("[", host, "]:", port)
+                                                    : absl::StrCat(host, ":", port));
+}
+
+absl::StatusOr<kubernetes::ApiAccess> FindApiAccess(const KubernetesSettings& settings) {
+  const absl::StatusOr<HostPort> api = FindApi(settings);
+  RETURN_IF_ERROR(Blame("--kube-api", api.status()));
+  // A pod's own token is for its own cluster alone.
+  if (!settings.api.empty() &&
+      (settings.ca.empty() || settings.token.empty() || settings.name_space.empty())) {
+    return absl::InvalidArgumentError(
+        "--kube-api needs --kube-ca, --kube-token and --kube-namespace too");
+  }
+  const Path own = kServiceAccountFolder;
+  kubernetes::ApiAccess cluster{
+      api->host, api->port, settings.ca.empty() ? own / "ca.crt" : settings.ca,
+      settings.token.empty() ? own / "token" : settings.token, settings.name_space};
+  RETURN_IF_ERROR(Blame("--kube-ca", ReadFile(cluster.ca).status()));
+  RETURN_IF_ERROR(Blame("--kube-token", ReadFile(cluster.token).status()));
+  if (cluster.name_space.empty()) {
+    const absl::StatusOr<std::string> name = ReadFile(own / "namespace");
+    RETURN_IF_ERROR(Blame("--kube-namespace", name.status()));
+    cluster.name_space = absl::StripAsciiWhitespace(*name);
+  }
+  return cluster;
+}
+
+absl::StatusOr<kubernetes::Json> LoadTemplate(const Path& file) {
+  if (file.empty()) return kubernetes::Json::object();
+  ASSIGN_OR_RETURN(const std::string text, ReadFile(file));
+  return kubernetes::ParseTemplate(text);
+}
+
+// A worker that dies with its pod cannot say whether the job had saved anything.
+bool WasWrittenSince(const Path& folder, absl::Time start) {
+  bool found = false;
+  int entries = 0;
+  WalkFolder(
+      folder,
+      [&](const std::string&, const struct stat& info) {
+        found = found || (S_ISREG(info.st_mode) && absl::TimeFromTimespec(info.st_mtim) > start);
+        return !found && ++entries < kMostCheckpointFiles;
+      },
+      [](const std::string&, const absl::Status&) {});
+  return found;
+}
+
+// Empty if the job's checkpoints are on a volume that the server may not have.
+Path CheckpointsOf(const JobFolders& folders, const v1::JobSpec& spec) {
+  if (spec.checkpoint_dir().empty()) return folders.checkpoints();
+  const Path below = Path(spec.checkpoint_dir()).lexically_normal();
+  const bool inside = !spec.has_workdir() && below.is_relative() && *below.begin() != "..";
+  return inside ? folders.work() / below : Path();
+}
+
+v1::AttemptResult ToResult(kubernetes::Verdict verdict, bool made_progress) {
+  v1::AttemptResult result;
+  result.set_cause(static_cast<v1::Cause>(verdict.cause));
+  result.set_summary(std::move(verdict.summary));
+  result.set_advice(std::move(verdict.advice));
+  if (!verdict.evidence.empty()) result.add_evidence(std::move(verdict.evidence));
+  result.set_hit_budget(verdict.cause == Cause::kHostOom);
+  result.set_made_progress(made_progress);
+  *result.mutable_run_time() = ToProto(verdict.run_time);
+  return result;
+}
+
+class KubernetesExecutor final : public Executor {
+ public:
+  KubernetesExecutor(KubernetesExecutorOptions options, const kubernetes::ApiAccess& cluster,
+                     kubernetes::Json pod_template)
+      : options_(std::move(options)),
+        name_space_(cluster.name_space),
+        server_(Digest("kubernetes:" + options_.seed).substr(0, 16)),
+        fleet_(cluster, {options_.settings, std::move(pod_template), server_, getuid(), getgid()}) {
+  }
+
+  void Open(Listener* listener) override {
+    listener_ = listener;
+    fleet_.Open();
+  }
+
+  void Close() override { fleet_.Close(); }
+
+  // Paths are those of the job's pod, which the server cannot see.
+  absl::Status Check(const std::string& /*owner*/, const v1::JobSpec& spec) const override {
+    return kubernetes::CheckImageName(spec.image());
+  }
+
+  void Start(AttemptId id, const v1::Job& job, std::string credential) override {
+    const v1::Attempt& attempt = *job.attempts().rbegin();
+    const JobFolders folders{options_.layout.job(id.job)};
+    Fleet::PodRequest request{.plan = Plan(job, std::move(credential)),
+                              .had_pod = !attempt.node().empty()};
+    // Left to the kubelet, they would be root's.
+    request.prepare = [folders,
+                       home = options_.layout.jobs() / kubernetes::HomeOnClaim(job.owner())] {
+      RETURN_IF_ERROR(MakeFolders(folders.root, 0770));
+      RETURN_IF_ERROR(MakeFolders(home, 0770));
+      // The kubelet must pass through to mount a home, and on NFS root may be nobody.
+      const Path homes = home.parent_path();
+      return chmod(homes.c_str(), 0711) == 0 ? absl::OkStatus() : ErrnoError("open up", homes);
+    };
+    request.stalled = [this, id](std::string why) { listener_->OnStalled(id, std::move(why)); };
+    request.placed = [this, id](std::string node) { listener_->OnPlaced(id, std::move(node)); };
+    request.ended = [this, id, checkpoints = CheckpointsOf(folders, job.spec()),
+                     start = FromProto(attempt.start_time())](kubernetes::Verdict verdict) {
+      const bool progress = !checkpoints.empty() && WasWrittenSince(checkpoints, start);
+      listener_->OnEnded(id, ToResult(std::move(verdict), progress));
+    };
+    const absl::MutexLock lock(mutex_);
+    names_[id] = request.plan.name;
+    fleet_.Start(std::move(request));
+  }
+
+  void Stop(AttemptId id) override {
+    const absl::MutexLock lock(mutex_);
+    if (const auto found = names_.find(id); found != names_.end()) fleet_.Stop(found->second);
+  }
+
+  void Release(AttemptId id) override {
+    const absl::MutexLock lock(mutex_);
+    if (auto found = names_.extract(id)) fleet_.Release(std::move(found.mapped()));
+  }
+
+  // The fleet removes by itself what an earlier one left, as soon as the API answers.
+  absl::StatusOr<std::vector<AttemptId>> List() const override { return std::vector<AttemptId>(); }
+
+  std::map<pid_t, AttemptId> Locate(const std::vector<pid_t>& /*processes*/) const override {
+    return {};
+  }
+
+  std::vector<v1::Protection> Protections() const override {
+    const bool has_gpus = !options_.settings.gpu_resource.empty();
+    return {Protect("admission", true, "Kubernetes places each pod by the memory that it requests"),
+            Protect("watchdog", true,
+                    "samples the anonymous and shared memory of each job's whole process tree, "
+                    "every 1 to 100 ms"),
+            Protect("cgroup", true,
+                    absl::StrCat("each attempt is a pod in the namespace ", Printable(name_space_),
+                                 ", with a limit of its budget plus ",
+                                 FormatSize(kubernetes::kWorkerAllowance))),
+            Protect("cleanup", true, "each job's processes end with its pod"),
+            Protect("GPU guard", has_gpus,
+                    has_gpus ? "refuses each CUDA or HIP allocation past a job's budget"
+                             : "--kube-gpus is none, so jobs run on the CPU")};
+  }
+
+ private:
+  kubernetes::PodPlan Plan(const v1::Job& job, std::string credential) const {
+    const v1::Attempt& attempt = *job.attempts().rbegin();
+    v1::Assignment assignment;
+    *assignment.mutable_server_address() = options_.address;
+    assignment.set_credential(std::move(credential));
+    assignment.set_job_dir(pod::kJobFolder);
+    // After a restore from a backup, IDs come round again.
+    const std::string unique =
+        Digest(absl::StrCat(server_, absl::ToUnixNanos(FromProto(attempt.start_time()))));
+    kubernetes::PodPlan plan{
+        .name =
+            absl::StrCat("trainshed-", job.id(), "-", attempt.number(), "-", unique.substr(0, 8)),
+        .job = job.id(),
+        .attempt = attempt.number(),
+        .owner = job.owner(),
+        .image = job.spec().image(),
+        .memory = attempt.host_budget_bytes(),
+        .cpus = job.spec().cpus(),
+        .gpus = attempt.devices_size(),
+        .gpu_memory = attempt.devices().empty() ? 0 : attempt.devices(0).budget_bytes(),
+        .built_in = job.spec().built_in(),
+        .stop_grace = FromProto(job.spec().stop_grace()),
+        .assignment = assignment.SerializeAsString()};
+    for (const v1::Attempt& earlier : job.attempts()) {
+      if (earlier.cause() == v1::CAUSE_DEVICE_FAULT && !earlier.node().empty()) {
+        plan.faulty_nodes.push_back(earlier.node());
+      }
+    }
+    return plan;
+  }
+
+  const KubernetesExecutorOptions options_;
+  const std::string name_space_;
+  const std::string server_;
+  Listener* listener_ = nullptr;
+  absl::Mutex mutex_;
+  std::map<AttemptId, std::string> names_ ABSL_GUARDED_BY(mutex_);
+  Fleet fleet_;
+};
+
+}  // namespace
+
+absl::StatusOr<scheduler::ClusterLimits> DescribeCluster(const KubernetesSettings& settings) {
+  scheduler::ClusterLimits cluster{.first_memory = std::min(settings.memory, settings.max_memory),
+                                   .max_memory = settings.max_memory,
+                                   .shares_gpus = settings.hami,
+                                   .max_pending = settings.max_pending};
+  const bool nvidia = settings.gpu_resource.starts_with("nvidia.com/");
+  if (settings.hami && !nvidia) {
+    return absl::InvalidArgumentError("--kube-gpu-sharing hami needs --kube-gpus nvidia");
+  }
+  if (settings.gpu_resource.empty()) return cluster;
+  if (!settings.gpu_memory) {
+    return absl::InvalidArgumentError(
+        "--kube-gpus needs --kube-gpu-memory, the size of the cluster's largest GPU");
+  }
+  cluster.gpu_kind = nvidia ? scheduler::DeviceKind::kCuda : scheduler::DeviceKind::kHip;
+  cluster.gpu_memory = *settings.gpu_memory;
+  return cluster;
+}
+
+absl::StatusOr<std::unique_ptr<Executor>> MakeKubernetesExecutor(
+    KubernetesExecutorOptions options) {
+  const KubernetesSettings& settings = options.settings;
+  if (settings.worker_image.empty() || settings.claim.empty()) {
+    return absl::InvalidArgumentError(
+        "--executor kubernetes needs --kube-worker-image and --kube-claim");
+  }
+  RETURN_IF_ERROR(Blame("--kube-worker-image", kubernetes::CheckImageName(settings.worker_image)));
+  RETURN_IF_ERROR(Blame("--kube-image", kubernetes::CheckImageName(settings.image)));
+  absl::StatusOr<kubernetes::Json> pod_template = LoadTemplate(settings.pod_template);
+  RETURN_IF_ERROR(Blame("--kube-template", pod_template.status()));
+  ASSIGN_OR_RETURN(const kubernetes::ApiAccess cluster, FindApiAccess(settings));
+  return std::make_unique<KubernetesExecutor>(std::move(options), cluster,
+                                              *std::move(pod_template));
+}
+
+}  // namespace trainshed::server

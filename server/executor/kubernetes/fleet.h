@@ -1,0 +1,125 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <set>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "absl/synchronization/mutex.h"
+#include "base/doorbell.h"
+#include "server/executor/kubernetes/api.h"
+#include "server/executor/kubernetes/manifest.h"
+#include "server/executor/kubernetes/mirror.h"
+#include "server/executor/kubernetes/pod_status.h"
+
+namespace trainshed::server::kubernetes {
+
+// Keeps one server's Jobs in line with its attempts: it makes those that are missing, follows their
+// pods, and removes every other. It stores nothing, so a new one adopts what an old one made.
+// Thread-safe; no method waits for the API.
+class Fleet {
+ public:
+  // One attempt. Its functions are called on the fleet's thread, with no lock held.
+  struct PodRequest {
+    PodPlan plan;
+    // It is known to have had a pod, so it never gets another.
+    bool had_pod = false;
+    // Comes before the Job is made, and is repeated after an error.
+    std::function<absl::Status()> prepare;
+    // What it waits for. Empty once it runs.
+    std::function<void(std::string)> stalled;
+    std::function<void(std::string node)> placed;
+    // Called once, when no container of it is left.
+    std::function<void(Verdict)> ended;
+  };
+
+  Fleet(const ApiAccess& access, Blueprint blueprint);
+  ~Fleet() { Close(); }
+
+  // Every attempt that is alive must have been started by now, or its Job is removed.
+  void Open();
+  // Leaves the pods running.
+  void Close();
+
+  void Start(PodRequest request);
+  // These take the plan's name.
+  void Stop(std::string name);
+  void Release(std::string name);
+
+ private:
+  struct Attempt {
+    PodRequest request;
+    // Empty until its Job has been made or seen.
+    std::string job_uid;
+    absl::Time next_creation = absl::InfinitePast();
+    bool job_seen = false;
+    bool has_secret = false;
+    std::optional<PodStatus> last_pod;
+    std::optional<absl::Time> pull_deadline;
+    bool stopping = false;
+    // Why the fleet itself is stopping it.
+    std::optional<Verdict> verdict;
+    // As last reported.
+    std::string node;
+    std::string stall;
+    bool ended = false;
+  };
+
+  // All that goes by one name.
+  struct Group {
+    std::optional<Attempt> attempt;
+    // Unset: there is no Job. Otherwise whether Kubernetes is done with it.
+    std::optional<bool> job_finished;
+    std::map<std::string, PodStatus> pods;
+    // The latest warnings about the Job, and about its pod.
+    std::string job_warning;
+    std::string pod_warning;
+    // The names of those that the API has agreed to delete.
+    std::set<std::string> deleted;
+    absl::Time due = absl::InfinitePast();
+  };
+
+  void Post(std::function<void()> task);
+  void Follow(Kind kind, Query selector, void (Fleet::*take)(const Json&, bool));
+  void Run();
+
+  void TakeJob(const Json& job, bool gone);
+  void TakePod(const Json& pod, bool gone);
+  void TakeEvent(const Json& event, bool gone);
+  void TakeCurrency(Kind kind, const absl::Status& status);
+  Group& Touch(const std::string& name);
+
+  void Advance(const std::string& name, Group& group);
+  absl::Status Tend(Group& group, Attempt& attempt);
+  absl::Status TendPod(Group& group, Attempt& attempt, const PodStatus& pod);
+  absl::Status Create(Group& group, Attempt& attempt);
+  absl::Status EnsureSecret(Attempt& attempt);
+  absl::Status Conclude(Group& group, Attempt& attempt);
+  absl::Status Remove(const std::string& name, Group& group);
+  // Makes the call, unless another has just found the API away.
+  absl::Status Ask(absl::FunctionRef<absl::Status()> call);
+
+  const ApiAccess access_;
+  const Blueprint blueprint_;
+  Doorbell doorbell_;
+  absl::Mutex mutex_;
+  std::vector<std::function<void()>> tasks_ ABSL_GUARDED_BY(mutex_);
+  std::vector<std::unique_ptr<Mirror>> mirrors_;
+
+  // Only the fleet's thread touches these while it runs.
+  Api api_;
+  std::map<std::string, Group> groups_;
+  // Of Jobs and of pods.
+  std::map<Kind, absl::Status> currency_;
+  absl::Status outage_;
+  absl::Time outage_end_ = absl::InfinitePast();
+  bool closing_ = false;
+
+  std::thread thread_;
+};
+
+}  // namespace trainshed::server::kubernetes

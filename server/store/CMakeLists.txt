@@ -1,0 +1,3 @@
+trainshed_library(server_store
+  SOURCES blob_store.cc commit_mark.cc disk_reserve.cc ids.cc log_store.cc memory_history.cc store.cc
+  DEPS base_rpc proto_records scheduler absl::synchronization RocksDB::rocksdb-shared)

@@ -1,0 +1,37 @@
+#include "server/store/ids.h"
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "base/text.h"
+
+namespace trainshed::server {
+
+std::string ToString(JobId job) { return absl::StrCat(static_cast<int64_t>(job)); }
+
+std::string ToString(AttemptId attempt) {
+  return absl::StrCat(ToString(attempt.job), ".", attempt.number);
+}
+
+absl::StatusOr<JobId> ParseJobId(std::string_view text) {
+  int64_t number = 0;
+  if (!absl::SimpleAtoi(text, &number) || number <= 0 || absl::StrCat(number) != text) {
+    return NoSuchJob(text);
+  }
+  return JobId{number};
+}
+
+std::optional<AttemptId> ParseAttemptId(std::string_view text) {
+  const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(text, '.');
+  const absl::StatusOr<JobId> job = ParseJobId(parts.first);
+  int number = 0;
+  if (!job.ok() || !absl::SimpleAtoi(parts.second, &number)) return std::nullopt;
+  const AttemptId attempt{*job, number};
+  return ToString(attempt) == text ? std::optional(attempt) : std::nullopt;
+}
+
+absl::Status NoSuchJob(std::string_view id) {
+  return absl::NotFoundError(absl::StrCat("there is no job '", Printable(id, 100), "'"));
+}
+
+}  // namespace trainshed::server

@@ -1,0 +1,3 @@
+trainshed_library(server_users
+  SOURCES accounts.cc catalog.cc credentials.cc users.cc
+  DEPS server_store)
