@@ -19,10 +19,18 @@ endif()
 # Each shared library costs start-up time, which is most of a submit's latency.
 add_link_options(LINKER:--as-needed)
 
+# Most of a file's compile time goes on the libraries' headers and templates, so a target's files are
+# compiled in batches. They must therefore give their private names different spellings. A file with
+# options of its own is compiled alone. clang-tidy reads each file alone, and finds a missing #include.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile each target's files in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 10)
+
 function(_trainshed_configure target)
   target_include_directories(${target} PUBLIC ${PROJECT_SOURCE_DIR})
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow -Wconversion -Werror
-                         -Wno-sign-conversion -Wno-missing-field-initializers)
+                         -Wno-sign-conversion -Wno-missing-field-initializers
+                         # It takes the files of a batch for headers.
+                         -Wno-subobject-linkage)
 endfunction()
 
 # trainshed_library(NAME SOURCES files... DEPS targets...)
@@ -62,6 +70,7 @@ function(trainshed_preload name)
   target_link_options(${name} PRIVATE -nostdlib++ -static-libgcc
                       LINKER:--as-needed,-z,defs,-z,now,-Bsymbolic,--version-script=${exports})
   set_target_properties(${name} PROPERTIES
+    UNITY_BUILD OFF
     LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/trainshed
     LINK_DEPENDS ${exports}
     SKIP_BUILD_RPATH ON)

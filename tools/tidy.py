@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import re
+import shlex
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +16,10 @@ BUILD = ROOT / "build/release"
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">]+)', re.MULTILINE)
 # The last holds the stand-ins for the GPU vendors' headers.
 _INCLUDE_FOLDERS = (ROOT, BUILD / "proto", ROOT / "tests/trainer/gpu/host/include")
+_DATABASE = BUILD / "tidy"
 _COMMAND = [
     "clang-tidy",
-    f"-p={BUILD}",
+    f"-p={_DATABASE}",
     "--quiet",
     # The flags are GCC's, and GCC is the judge of its own warnings.
     "--extra-arg=-w",
@@ -65,13 +67,26 @@ def _check_source(source: Path, compile_command: str, cache: Path) -> bool:
     return True
 
 
+def _write_database() -> dict[Path, str]:
+    """The build compiles files in batches. This gives each file the command of its batch."""
+    entries = []
+    for entry in json.loads((BUILD / "compile_commands.json").read_text()):
+        compiled = Path(entry["file"])
+        flags = entry["command"].rpartition(" -o ")[0]
+        for source in _direct_includes(compiled) if compiled.parent.name == "Unity" else [compiled]:
+            command = f"{flags} -c {shlex.quote(str(source))}"
+            entries.append({"directory": str(BUILD), "file": str(source), "command": command})
+    _DATABASE.mkdir(exist_ok=True)
+    (_DATABASE / "compile_commands.json").write_text(json.dumps(entries))
+    return {Path(entry["file"]): entry["command"] for entry in entries}
+
+
 def check(files: list[Path], cache: Path) -> bool:
     """A header is checked through a source file that includes it."""
     # Also brings compile_commands.json up to date.
     if subprocess.run([ROOT / "dev", "build", "generated_headers"], check=False).returncode != 0:
         return False
-    entries = json.loads((BUILD / "compile_commands.json").read_text())
-    commands = {Path(entry["file"]): entry["command"] for entry in entries}
+    commands = _write_database()
     built = [source for source in commands if not source.is_relative_to(BUILD)]
 
     all_built = True
