@@ -5,7 +5,8 @@ target_compile_definitions(base_values PUBLIC TRAINSHED_VERSION="${PROJECT_VERSI
 
 trainshed_library(base
   SOURCES account.cc code_fingerprint.cc digest.cc doorbell.cc file.cc file_copy.cc folder.cc
-          fork_request.cc home.cc log_frame.cc process.cc settings_file.cc spawn.cc text_file.cc
+          fork_request.cc home.cc host_memory.cc log_frame.cc process.cc settings_file.cc
+          spawn.cc text_file.cc
   DEPS base_values absl::cleanup OpenSSL::Crypto)
 
 trainshed_library(base_rpc

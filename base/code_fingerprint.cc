@@ -18,12 +18,6 @@ constexpr size_t kMaxSources = 300;
 constexpr int kMaxEntriesInFolder = 2000;
 constexpr Bytes kMaxHashedSize = KiB(256);
 
-bool IsSource(const Path& path) {
-  static constexpr std::array<std::string_view, 7> kExtensions = {".py", ".sh",  ".R", ".r",
-                                                                  ".jl", ".lua", ".js"};
-  return std::ranges::find(kExtensions, path.extension().native()) != kExtensions.end();
-}
-
 void CollectSources(const Path& folder, std::set<Path>& sources) {
   namespace fs = std::filesystem;
   std::set<Path> files;
@@ -37,7 +31,7 @@ void CollectSources(const Path& folder, std::set<Path>& sources) {
     std::error_code ignored;
     if (!entry->is_symlink(ignored) && entry->is_directory(ignored)) {
       folders.insert(entry->path());
-    } else if (IsSource(entry->path())) {
+    } else if (IsFingerprinted(entry->path())) {
       files.insert(entry->path());
     }
   }
@@ -65,15 +59,21 @@ void AddSource(const Path& path, Hasher& hasher) {
 
 }  // namespace
 
+bool IsFingerprinted(const Path& path) {
+  static constexpr std::array<std::string_view, 7> kExtensions = {".py", ".sh",  ".R", ".r",
+                                                                  ".jl", ".lua", ".js"};
+  return std::ranges::find(kExtensions, path.extension().native()) != kExtensions.end();
+}
+
 std::string CodeFingerprint(const Path& workdir, const std::vector<std::string>& command) {
   std::set<Path> sources;
   std::set<Path> folders = {(workdir / "").lexically_normal().parent_path()};
   for (const std::string& argument : command) {
     const Path path = (workdir / argument).lexically_normal();
     const bool is_program = &argument == &command.front() && absl::StrContains(argument, '/');
-    if (!(is_program || IsSource(path)) || !Exists(path)) continue;
+    if (!(is_program || IsFingerprinted(path)) || !Exists(path)) continue;
     sources.insert(path);
-    if (IsSource(path)) folders.insert(path.parent_path());
+    if (IsFingerprinted(path)) folders.insert(path.parent_path());
   }
   for (const Path& folder : folders) CollectSources(folder, sources);
   Hasher hasher;

@@ -24,6 +24,8 @@ absl::StatusOr<Path> SiblingProgram(std::string_view name);
 
 inline constexpr char kGuardLibraryName[] = "libtrainshed-guard.so";
 inline constexpr char kTracerLibraryName[] = "libtrainshed-tracer.so";
+// A folder; see worker/supplied/.
+inline constexpr char kSuppliedPackagesName[] = "site-packages";
 
 // One of those two, as installed with the running program.
 absl::StatusOr<Path> InstalledLibrary(std::string_view name);

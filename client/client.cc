@@ -58,12 +58,22 @@ template <typename Service, typename Request, typename Response>
 absl::StatusOr<Response> CallOnce(const Connection& connection,
                                   grpc::Status (Service::*method)(grpc::ClientContext*,
                                                                   const Request&, Response*),
-                                  const Request& request) {
+                                  const Request& request, absl::Duration timeout = kCallTimeout) {
   Service stub(connection.channel());
   Response response;
   RETURN_IF_ERROR(
-      FromGrpc((stub.*method)(connection.NewContext(kCallTimeout).get(), request, &response)));
+      FromGrpc((stub.*method)(connection.NewContext(timeout).get(), request, &response)));
   return response;
+}
+
+// A drain lasts for as long as this call does, so one that is interrupted is undone.
+absl::Status RequestStop(const Connection& connection, bool drain) {
+  v1::StopServerRequest request;
+  request.set_drain(drain);
+  request.set_wait(drain);
+  return CallOnce(connection, &Stub::StopServer, request,
+                  drain ? absl::InfiniteDuration() : kCallTimeout)
+      .status();
 }
 
 bool IsGone(const ProcessId& process) {
@@ -131,11 +141,13 @@ absl::StatusOr<v1::Job> Client::Get(std::string_view id) const {
   return JobOf(Call(&Stub::GetJob, RequestFor<v1::GetJobRequest>(id)));
 }
 
-absl::StatusOr<std::vector<v1::Job>> Client::List(int enough) const {
+absl::StatusOr<std::vector<v1::Job>> Client::List(int enough,
+                                                  const std::vector<v1::JobState>& states) const {
   std::vector<v1::Job> jobs;
   v1::ListJobsRequest request;
-  request.set_page_size(kJobsInPage);
+  request.mutable_states()->Assign(states.begin(), states.end());
   do {
+    request.set_page_size(std::min(kJobsInPage, enough - static_cast<int>(jobs.size())));
     ASSIGN_OR_RETURN(v1::ListJobsResponse page, Call(&Stub::ListJobs, request));
     for (v1::Job& job : *page.mutable_jobs()) jobs.push_back(std::move(job));
     request.set_page_token(page.next_page_token());
@@ -219,10 +231,8 @@ absl::StatusOr<v1::ServerInfo> Client::GetServer(bool check_logout) const {
 absl::Status Client::StopServer(const v1::ServerInfo& server, bool drain) const {
   if (endpoint_.network) return StopRemoteServer(server, drain);
   const std::optional<ProcessInfo> process = ReadProcess(server.pid());
-  v1::StopServerRequest request;
-  request.set_drain(drain);
   RETURN_IF_ERROR(Retry([&] {
-    absl::Status status = CallOnce(connection_, &Stub::StopServer, request).status();
+    absl::Status status = RequestStop(connection_, drain);
     const bool left_without_answering =
         IsTransient(status) && !IsListening(endpoint_.socket).value_or(true);
     return left_without_answering ? absl::OkStatus() : status;
@@ -246,10 +256,8 @@ absl::Status Client::StopRemoteServer(const v1::ServerInfo& server, bool drain) 
     if (!now.ok()) return IsTransient(now.status()) && !IsSilence(now.status());
     return FromProto(now->server().start_time()) != FromProto(server.start_time());
   };
-  v1::StopServerRequest request;
-  request.set_drain(drain);
   RETURN_IF_ERROR(Retry([&] {
-    absl::Status status = CallOnce(connection_, &Stub::StopServer, request).status();
+    absl::Status status = RequestStop(connection_, drain);
     return IsTransient(status) && has_left() ? absl::OkStatus() : status;
   }));
   const absl::Time deadline = drain ? absl::InfiniteFuture() : MonotonicNow() + kStopPatience;

@@ -49,7 +49,8 @@ class Client {
   absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request) const;
   absl::StatusOr<v1::Job> Get(std::string_view id) const;
   // Newest first. It asks for no more once it has `enough`.
-  absl::StatusOr<std::vector<v1::Job>> List(int enough = std::numeric_limits<int>::max()) const;
+  absl::StatusOr<std::vector<v1::Job>> List(int enough = std::numeric_limits<int>::max(),
+                                            const std::vector<v1::JobState>& states = {}) const;
   absl::StatusOr<v1::Job> Cancel(std::string_view id, bool force) const;
   absl::Status Remove(std::string_view id, bool force) const;
   absl::Status MarkFetched(const v1::Job& job) const;

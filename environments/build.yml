@@ -20,6 +20,7 @@ dependencies:
   - prometheus-cpp=1.3
   - gtest=1.17
   - gmock=1.17
+  - cloudpickle=3.1  # Workers supply it, with the Python client, to jobs that lack them.
   # The built-in trainer.
   - onednn=3.13=omp*
   - hdf5=1.14=nompi*

@@ -1,5 +1,9 @@
 trainshed_library(scheduler
-  SOURCES budget.cc cluster/cluster_pool.cc fair_share.cc host/device.cc host/eviction.cc host/growth.cc
-          host/ledger.cc host/placement.cc host/wait_reason.cc profiles.cc queue.cc recovery.cc
-          scheduler.cc state.cc
+  SOURCES budget.cc fair_share.cc profiles.cc queue.cc recovery.cc scheduler.cc state.cc
+          wait_reason.cc
   DEPS base_values absl::flat_hash_map)
+
+trainshed_library(scheduler_pools
+  SOURCES cluster/cluster_pool.cc host/admission.cc host/device.cc host/eviction.cc host/growth.cc
+          host/host.cc host/host_pool.cc host/ledger.cc host/placement.cc host/shortage.cc
+  DEPS scheduler absl::overload)

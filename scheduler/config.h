@@ -2,11 +2,10 @@
 
 #include <algorithm>
 #include <map>
-#include <optional>
 #include <string>
 
 #include "absl/time/time.h"
-#include "scheduler/host/ledger.h"
+#include "base/units.h"
 
 namespace trainshed::scheduler {
 
@@ -18,31 +17,13 @@ struct Quota {
   int queued_jobs = 0;
 };
 
-// A pool in which placing attempts is someone else's job.
-struct ClusterLimits {
-  // The host budget of a job of unknown size, and the most that any may have.
-  Bytes first_memory = 0;
-  Bytes max_memory = 0;
-  // Unset: it has no GPUs.
-  std::optional<DeviceKind> gpu_kind;
-  // Of the largest.
-  Bytes gpu_memory = 0;
-  // An attempt can ask for part of a GPU.
-  bool shares_gpus = false;
-  // An owner's attempts that may wait for a node: so many with GPUs, and so many without.
-  int max_pending = 1;
-};
-
 struct Config {
-  DeviceLimits host;
   int cpus = 1;
   int max_running = 32;
-  // How long an attempt with a checkpoint stays paused before it goes back to the queue.
+  // How long an attempt that has little to lose stays paused before it gives its memory up.
   absl::Duration pause_limit = absl::Minutes(10);
   // By owner.
   std::map<std::string, Quota> quotas;
-  // If set, attempts run there, and the host's figures above limit nothing.
-  std::optional<ClusterLimits> cluster;
 };
 
 // NCCL ends a job whose collective has waited for 10 minutes, so a job that has collectives is

@@ -8,10 +8,9 @@
 
 #include "base/cause.h"
 #include "scheduler/config.h"
-#include "scheduler/host/device.h"
-#include "scheduler/host/ledger.h"
 #include "scheduler/job.h"
 #include "scheduler/profiles.h"
+#include "scheduler/readings.h"
 
 namespace trainshed::scheduler {
 
@@ -35,7 +34,7 @@ struct GpuUsage {
   bool escaped = false;
 };
 
-// A worker's present state. A live worker repeats it about once a second.
+// The present state of one of an attempt's workers, which repeats it about once a second.
 struct UsageReported {
   JobId job;
   int attempt = 0;
@@ -48,6 +47,11 @@ struct UsageReported {
   std::vector<GpuUsage> gpus;
   // Its processes wait for each other, with a timeout.
   bool has_collectives = false;
+  Phase phase = Phase::kRunning;
+  // How long its command has run, not counting pauses.
+  absl::Duration run_time;
+  // It has lately used a CPU or a GPU.
+  bool busy = false;
 };
 
 // How an attempt ended, as its worker saw it.
@@ -72,6 +76,13 @@ struct Outcome {
   Bytes gpu_peak = 0;
   // The budget that a GPU allocation which failed just before the end needed, or 0.
   Bytes gpu_needed = 0;
+};
+
+// One of an attempt's several workers has failed, while others are alive.
+struct WorkerFailed {
+  JobId job;
+  int attempt = 0;
+  int rank = 0;
 };
 
 // Every process of the attempt is known to be gone.
@@ -108,31 +119,38 @@ struct WakeRequested {
   JobId job;
 };
 
-// A cluster has given the attempt a node. A new scheduler must be told again.
+// A cluster has given each of the attempt's workers a node. A new scheduler must be told again.
 struct Placed {
   JobId job;
   int attempt = 0;
 };
 
-struct DrainRequested {};
+// No attempt starts while the server drains.
+struct DrainChanged {
+  bool draining = true;
+};
 
-// It stops nothing that is running.
+// A lower quota stops nothing that is running.
 struct QuotaChanged {
   std::string owner;
   Quota quota;
 };
 
-using Event = std::variant<Submitted, CancelRequested, UsageReported, AttemptGone, HostMeasured,
-                           GpuMeasured, GpusSearched, FollowingChanged, WakeRequested,
-                           DrainRequested, QuotaChanged, Placed>;
+// What a pool learns of its surroundings.
+using Observation = std::variant<HostMeasured, GpuMeasured, GpusSearched, Placed>;
+
+using Event =
+    std::variant<Submitted, CancelRequested, UsageReported, WorkerFailed, AttemptGone, Observation,
+                 FollowingChanged, WakeRequested, DrainChanged, QuotaChanged>;
 
 // Actions come in the order in which they must be recorded.
 
 struct StartAttempt {
   JobId job;
   int attempt = 0;
-  // As in Attempt.
+  // These two are as in Attempt.
   std::vector<Share> shares;
+  int workers = 1;
   int microbatch = 0;
   // Why it runs on the CPU, if the job would have had a GPU.
   std::string placement;
@@ -152,7 +170,7 @@ struct StopAttempt {
 
 struct EndAttempt {
   JobId job;
-  // If set, this stop is why it ended, in place of the worker's account.
+  // If set, this stop is why it ended, whatever its worker reported.
   std::optional<Stop> stop;
   Cause cause = Cause::kNone;
   // What happens next, in one sentence. Empty after a success or a cancel.

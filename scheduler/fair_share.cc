@@ -14,46 +14,34 @@ double Part(int64_t held, int64_t whole) {
 
 }  // namespace
 
-void Holding::Add(const Job& running) {
+void Holding::Add(const Job& running, int sign) {
   const Attempt& attempt = running.attempt.value();
-  ++jobs;
-  cpus += running.request.cpus;
-  host += attempt.host().budget;
+  const int times = sign * attempt.workers;
+  jobs += sign;
+  cpus += times * running.request.cpus;
+  host += times * attempt.host().budget;
   for (const Share& gpu : attempt.gpus()) {
-    ++gpus;
-    gpu_memory += gpu.budget;
+    gpus += times;
+    gpu_memory += times * gpu.budget;
   }
 }
 
-std::map<std::string, Holding> Holdings(const State& state) {
-  std::map<std::string, Holding> holdings;
-  for (const auto& [order, entry] : state.running) {
-    holdings[entry->job.request.owner].Add(entry->job);
-  }
-  return holdings;
+double DominantShare(const Holding& holding, const Holding& whole) {
+  return std::max({Part(holding.jobs, whole.jobs), Part(holding.cpus, whole.cpus),
+                   Part(holding.host, whole.host), Part(holding.gpu_memory, whole.gpu_memory)});
 }
 
-double DominantShare(const State& state, const Holding& holding) {
-  Bytes gpu_memory = 0;
-  for (const Device& device : state.devices) {
-    if (device.is_gpu()) gpu_memory += device.ledger().Capacity();
-  }
-  return std::max(
-      {Part(holding.jobs, state.config.max_running), Part(holding.cpus, state.config.cpus),
-       Part(holding.host, state.host().ledger().Capacity()), Part(holding.gpu_memory, gpu_memory)});
-}
-
-std::string QuotaObstacle(const Quota& quota, const Holding& holding, Bytes host, int gpus) {
+std::string QuotaObstacle(const Quota& quota, const Holding& holding, const Holding& need) {
   if (quota.running_jobs > 0 && holding.jobs >= quota.running_jobs) {
     return absl::StrCat("its owner may run ", Count(quota.running_jobs, "job"), " at once");
   }
-  if (quota.gpus > 0 && gpus > 0 && holding.gpus + gpus > quota.gpus) {
+  if (quota.gpus > 0 && need.gpus > 0 && holding.gpus + need.gpus > quota.gpus) {
     return absl::StrCat("its owner may have ", Count(quota.gpus, "GPU"), ", and has ",
                         holding.gpus);
   }
-  // A lone job starts whatever it is guessed to need, or it never would.
-  if (quota.host > 0 && holding.jobs > 0 && holding.host + host > quota.host) {
-    return absl::StrCat("it needs ", FormatSize(host), " of host memory, and its owner has ",
+  // A lone job starts even if the quota was lowered under its cap, or it never would.
+  if (quota.host > 0 && holding.jobs > 0 && holding.host + need.host > quota.host) {
+    return absl::StrCat("it needs ", FormatSize(need.host), " of host memory, and its owner has ",
                         FormatSize(holding.host), " of the ", FormatSize(quota.host),
                         " that they may have");
   }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "absl/time/time.h"
+#include "base/cause.h"
 #include "base/units.h"
 
 namespace trainshed::scheduler {
@@ -52,7 +53,7 @@ struct GpuRequest {
 struct Request {
   // Equal for similar jobs, which share a learned budget.
   std::string profile_key;
-  // Of host memory. Without one the budget may grow.
+  // The cap on host memory. Without one the budget may grow.
   std::optional<Cap> memory;
   // An attempt that has a GPU is not held to `memory`.
   bool memory_is_for_cpu = false;
@@ -75,7 +76,8 @@ struct Request {
   }
 };
 
-// The next budget is at least `wanted` if that much is available, and never under `needed`.
+// What a job's earlier attempts say of its next budget. That is never under `needed`, which was
+// measured. It is `wanted`, which is a guess, unless the job has waited long for so much.
 struct BudgetFloor {
   Bytes wanted = 0;
   Bytes needed = 0;
@@ -98,6 +100,9 @@ struct History {
   absl::Duration run_time;
 };
 
+// The numbers are those of trainshed.v1.Phase.
+enum class Phase { kPreparing = 1, kRunning, kSuspended, kDelivering };
+
 // The numbers are stored.
 enum class StopKind {
   kCancel = 1,
@@ -107,15 +112,23 @@ enum class StopKind {
   kOutgrown,
   // Other programs have left the device short.
   kPressure,
+  // One of its workers has failed, and the others cannot go on without it.
+  kWorkerFailed,
 };
 
 struct Stop {
   StopKind kind = StopKind::kCancel;
   bool graceful = false;
-  // Why, in one sentence.
+  // Why the attempt ended, in one sentence.
   std::string summary;
-  // Whose memory it is about.
+  // The device whose memory ran short, if that is the reason.
   std::string device = kHost;
+  // What the attempt's record names as its cause.
+  Cause cause = Cause::kCancelled;
+  // The reason as a short clause, for as long as the attempt is stopping.
+  std::string reason = "it was cancelled";
+  // What would help, if anything.
+  std::string advice;
 };
 
 // An attempt's part of one device.
@@ -128,8 +141,10 @@ struct Share {
 
 // A live attempt. Its number is History::attempts.
 struct Attempt {
-  // Host memory, then each GPU.
+  // What each of its workers has: host memory, then each GPU.
   std::vector<Share> shares;
+  // Its workers have the ranks from 0 up to this.
+  int workers = 1;
   std::optional<Stop> stop;
 
   const Share& host() const { return shares.front(); }
@@ -144,6 +159,13 @@ struct Job {
   std::optional<Attempt> attempt;
 
   bool MayUseGpu() const { return !request.gpu.kinds.empty() && !history.fell_back; }
+  // Whether a stop costs it only time. A job that runs on demand would start again, but what its
+  // client was doing would not.
+  bool MayRerun() const {
+    return !request.on_demand && request.retries > 0 && history.attempts < request.max_attempts;
+  }
+  // Whether a stop would be its end.
+  bool HasOneChance() const { return !request.on_demand && !MayRerun(); }
 };
 
 }  // namespace trainshed::scheduler

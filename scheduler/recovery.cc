@@ -134,6 +134,7 @@ class RecoveryTable {
             offered < capacity - capacity / 4 ? capacity : offered, history_.gpu};
   }
 
+  // Cancels never get here, and the failure of a worker is judged by its own cause.
   Recovery AfterStop(const Stop& stop) {
     const Memory memory = stop.device == kHost ? Host() : Gpu();
     if (stop.kind == StopKind::kPressure) return AwaitRoom(memory);
@@ -193,10 +194,16 @@ class RecoveryTable {
   }
 
   Recovery Enlarge(const Memory& memory, Bytes needed) {
-    const Bytes budget = memory.share.budget;
+    // With several GPUs, the budget that was too small need not be the largest.
+    const Bytes budget = needed == 0 ? memory.share.budget : std::min(memory.share.budget, needed);
     BudgetFloor& floor = memory.floor;
     floor.wanted = std::max({floor.wanted, Grown(std::max(budget, memory.peak)),
                              needed == 0 ? 0 : WithMargin(needed, memory.share.kind)});
+    // A host budget was found too small by an unknown amount. The same size would fail again, and
+    // all that jobs can have may never be free.
+    if (needed == 0) {
+      needed = budget + std::clamp<Bytes>((memory.offered - budget) / 2, 0, budget / 4);
+    }
     floor.needed = std::max(floor.needed, std::min(std::max(budget, needed), memory.offered));
     return Retry(absl::StrCat("It goes back to the queue for a budget of ",
                               FormatSize(std::min(floor.wanted, memory.offered)),
@@ -268,8 +275,11 @@ class RecoveryTable {
   }
 
   Recovery Fail(std::string_view why) const {
+    const bool name_holders =
+        outcome_.cause == Cause::kDeviceOom && !circumstances_.gpu_holders.empty();
     return {.ending = Ending::kFailed,
-            .sentence = absl::StrCat("Not retried: ", why, "."),
+            .sentence = absl::StrCat("Not retried: ", why,
+                                     name_holders ? "; " + circumstances_.gpu_holders : "", "."),
             .history = history_};
   }
 
@@ -287,7 +297,8 @@ class RecoveryTable {
 std::optional<Stop> EffectiveStop(const Attempt& attempt, const Outcome& outcome) {
   // A worker that does not obey a stop is killed, and so is lost.
   const bool stopped = outcome.obeyed_stop || outcome.cause == Cause::kWorkerLost;
-  return stopped ? attempt.stop : std::nullopt;
+  const bool by_itself = attempt.stop && attempt.stop->kind == StopKind::kWorkerFailed;
+  return stopped && !by_itself ? attempt.stop : std::nullopt;
 }
 
 Recovery Recover(const Job& job, const Outcome& outcome, const Circumstances& circumstances) {

@@ -9,84 +9,54 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
-#include "scheduler/cluster/cluster_pool.h"
 #include "scheduler/fair_share.h"
-#include "scheduler/host/eviction.h"
-#include "scheduler/host/growth.h"
-#include "scheduler/host/placement.h"
-#include "scheduler/host/wait_reason.h"
 #include "scheduler/queue.h"
 #include "scheduler/recovery.h"
 #include "scheduler/state.h"
+#include "scheduler/wait_reason.h"
 
 namespace trainshed::scheduler {
-
-namespace {
-
-// Less than this is a desktop being drawn, or a library that polls.
-constexpr int kBusyPercent = 20;
-
-Cause CauseOf(const Stop& stop) {
-  if (stop.kind == StopKind::kCancel) return Cause::kCancelled;
-  return stop.device == kHost ? Cause::kHostOom : Cause::kDeviceOom;
-}
-
-bool IsComputing(const GpuReading& reading, JobId job) {
-  return reading.utilization_percent.value_or(0) >= kBusyPercent &&
-         (!reading.computing || reading.computing->contains(job));
-}
-
-GpuLimits LimitsOn(const Device& gpu, const Tenant& tenant) {
-  const Bytes budget = tenant.share().budget;
-  const auto listed = gpu.reading().processes.find(tenant.id());
-  GpuLimits gpu_limits{.room = budget,
-                       .ceiling = budget,
-                       .measured = tenant.usage.measured,
-                       .busy = IsComputing(gpu.reading(), tenant.id()),
-                       .processes = listed == gpu.reading().processes.end() ? 0 : listed->second};
-  if (!MayGrow(tenant.share().source) || tenant.usage.denied) return gpu_limits;
-  const Bytes obtainable = gpu.ledger().ChargeOf(tenant.id()) + gpu.ledger().Free();
-  gpu_limits.room = std::max(budget, obtainable);
-  gpu_limits.ceiling = std::max(gpu_limits.room, gpu.OfferedSoon());
-  // A job that has only just begun may be looking for the largest size that fits, and has little
-  // to lose if it is not. So it does not wait for a neighbour to end.
-  if (!tenant.usage.at_work) {
-    gpu_limits.trial_limit =
-        std::clamp(obtainable + SoonFree(gpu, tenant.id()), gpu_limits.room, gpu_limits.ceiling);
-  }
-  return gpu_limits;
-}
-
-}  // namespace
 
 // Carries jobs from one state to the next. Which may run, and with what, is decided elsewhere.
 class Scheduler::Impl {
  public:
-  Impl(Config config, std::vector<Job> jobs, std::vector<Profile> profiles, absl::Time now)
-      : state_(std::move(config), Profiles(std::move(profiles))), now_(now) {
+  Impl(Config config, const PoolMaker& make_pool, std::vector<Job> jobs,
+       std::vector<Profile> profiles, absl::Time now)
+      : state_(std::move(config), Profiles(std::move(profiles)), now), pool_(make_pool(state_)) {
     for (Job& job : jobs) Add(std::move(job));
     for (auto& [id, entry] : state_.jobs) Link(entry);
   }
 
   std::vector<Action> Apply(std::vector<Event> events, absl::Time now) {
-    now_ = now;
+    state_.now = now;
     for (Event& event : events) std::visit([this](auto& kind) { On(kind); }, event);
     FireTimers();
-    // A pod keeps the size that it was made with.
-    if (!state_.config.cluster) {
-      ResizeBudgets(state_, now);
-      RelieveMemory(state_, now);
-    }
-    Admit(state_);
+    pool_->Adjust();
+    Admit(state_, *pool_);
     return std::exchange(state_.actions, {});
   }
 
+  bool Note(const UsageReported& report, absl::Time now) {
+    state_.now = now;
+    Entry* entry = FindAttempt(report.job, report.attempt);
+    if (entry == nullptr) return false;
+    Run& run = entry->run;
+    run.run_time = std::max(run.run_time, report.run_time);
+    run.has_checkpoint = report.has_checkpoint;
+    run.has_collectives = report.has_collectives;
+    if (report.busy || report.phase == Phase::kPreparing || report.phase == Phase::kDelivering) {
+      run.last_busy = now;
+    }
+    return pool_->Report(*entry, report);
+  }
+
   absl::Time NextDeadline() const {
-    return std::min(NextReliefTime(state_),
+    return std::min(pool_->NextDeadline(),
                     timers_.empty() ? absl::InfiniteFuture() : timers_.begin()->time);
   }
 
   const State& state() const { return state_; }
+  const Pool& pool() const { return *pool_; }
 
  private:
   enum class TimerKind { kRetry, kLease };
@@ -101,7 +71,7 @@ class Scheduler::Impl {
 
   void On(Submitted& event) {
     Entry& entry = Add(std::move(event.job));
-    entry.unchecked = state_.gpu_search.pending;
+    entry.unchecked = pool_->IsStarting();
     Link(entry);
   }
 
@@ -109,77 +79,34 @@ class Scheduler::Impl {
     if (Entry* entry = Find(event.job)) Cancel(*entry, !event.force, "Cancelled on request.");
   }
 
-  void On(const UsageReported& report) {
-    Entry* entry = FindAttempt(report.job, report.attempt);
-    if (entry == nullptr) return;
-    entry->has_checkpoint = report.has_checkpoint;
-    entry->has_collectives = report.has_collectives;
-    Tenant& on_host = state_.host().TenantOf(report.job);
-    state_.host().Report(on_host, report.used, report.peak, now_);
-    // A pause at an earlier budget ends as soon as the worker hears of the new one.
-    SetPaused(on_host, report.paused_at == on_host.share().budget);
+  void On(const UsageReported& report) { Note(report, state_.now); }
 
-    const std::span<const Share> shares = entry->attempt().gpus();
-    for (size_t index = 0; index < std::min(shares.size(), report.gpus.size()); ++index) {
-      const GpuUsage& usage = report.gpus[index];
-      Device& gpu = state_.DeviceFor(shares[index].device, shares[index].kind);
-      Tenant& tenant = gpu.TenantOf(report.job);
-      gpu.Report(tenant, usage.used, usage.peak, now_);
-      const bool waits = usage.wanted > shares[index].budget;
-      tenant.usage.wanted = waits ? usage.wanted : 0;
-      tenant.usage.escaped = usage.escaped;
-      tenant.usage.denied = tenant.usage.denied && waits;
-      SetPaused(tenant, waits && !tenant.usage.denied);
-    }
-  }
-
-  void SetPaused(Tenant& tenant, bool paused) const {
-    if (!paused || !MayGrow(tenant.share().source) || state_.config.cluster) {
-      tenant.usage.paused_since.reset();
-    } else if (!tenant.usage.paused_since) {
-      tenant.usage.paused_since = now_;
-    }
-  }
-
-  // Adds what only the scheduler has seen of the attempt's GPUs to its worker's account.
-  Circumstances Complete(const Job& job, Outcome& outcome) const {
-    Circumstances circumstances{state_.host().ledger().Offered(),
-                                CeilingFor(state_, job.request.gpu)};
-    if (const std::optional<ClusterLimits>& cluster = state_.config.cluster) {
-      circumstances.gpu = {cluster->gpu_memory, cluster->gpu_memory};
-    }
-    for (const Share& share : job.attempt.value().gpus()) {
-      const Usage& usage = state_.DeviceOf(share).TenantOf(job.id).usage;
-      outcome.gpu_peak = std::max(outcome.gpu_peak, usage.peak);
-      outcome.gpu_needed = std::max(outcome.gpu_needed, usage.wanted);
-      circumstances.squeezed = circumstances.squeezed || usage.squeezed;
-    }
-    return circumstances;
-  }
-
-  void JudgeGpus(const Job& job, Cause cause, const Outcome& outcome) {
-    for (const Share& share : job.attempt.value().gpus()) {
-      Device& gpu = state_.DeviceFor(share.device, share.kind);
-      if (cause == Cause::kDeviceFault) gpu.NoteFault(job.request.profile_key, now_);
-      if (cause == Cause::kNone && outcome.gpu_peak > 0) gpu.NoteSuccess();
-    }
+  void On(const WorkerFailed& event) {
+    Entry* entry = FindAttempt(event.job, event.attempt);
+    if (entry == nullptr || entry->attempt().stop) return;
+    const std::string reason = absl::StrCat("its worker of rank ", event.rank, " failed");
+    state_.RequestStop(entry->job, {.kind = StopKind::kWorkerFailed,
+                                    .graceful = true,
+                                    .summary = absl::StrCat("Stopped because ", reason, "."),
+                                    .cause = Cause::kCollectiveFailure,
+                                    .reason = reason});
   }
 
   void On(AttemptGone& event) {
     Entry* entry = FindAttempt(event.job, event.attempt);
     if (entry == nullptr) return;
     Job& job = entry->job;
-    const Circumstances circumstances = Complete(job, event.outcome);
+    const Circumstances circumstances = pool_->Review(*entry, event.outcome);
     const Outcome& outcome = event.outcome;
-    const std::optional<Stop> ordered = entry->attempt().stop;
+    const std::optional<Stop> requested = entry->attempt().stop;
     const std::optional<Stop> stop = EffectiveStop(entry->attempt(), outcome);
     const Recovery recovery = Recover(job, outcome, circumstances);
-    const Cause cause = stop ? CauseOf(*stop) : outcome.cause;
+    const Cause cause = stop ? stop->cause : outcome.cause;
     const DeviceKind processor = entry->attempt().shares.back().kind;
-    JudgeGpus(job, cause, outcome);
 
     job.history = recovery.history;
-    state_.Close(*entry, outcome.gpu_peak, now_);
+    pool_->Close(*entry, cause, outcome);
+    state_.Close(*entry);
     state_.actions.emplace_back(
         EndAttempt{event.job, stop, cause, recovery.sentence, recovery.history});
     // Only a whole run shows what a job needs.
@@ -195,36 +122,24 @@ class Scheduler::Impl {
       }
       entry->dormant = entry->job.request.on_demand;
       if (recovery.delay > absl::ZeroDuration()) {
-        SetTimer(*entry, TimerKind::kRetry, now_ + recovery.delay);
+        SetTimer(*entry, TimerKind::kRetry, state_.now + recovery.delay);
       }
       EnqueueIfReady(*entry);
       return;
     }
-    const bool by_order = ordered && (stop || recovery.ending == Ending::kCancelled);
-    End(event.job, *recovery.ending, by_order ? ordered->summary : outcome.summary);
+    const bool by_request = requested && (stop || recovery.ending == Ending::kCancelled);
+    End(event.job, *recovery.ending, by_request ? requested->summary : outcome.summary);
   }
 
-  void On(HostMeasured& event) {
-    if (!state_.config.cluster) state_.host().Measure(std::move(event.reading));
-  }
-
-  void On(const Placed& event) {
-    if (Entry* entry = FindAttempt(event.job, event.attempt)) entry->placed = true;
-  }
-
-  void On(GpuMeasured& event) {
-    Device& gpu = state_.DeviceFor(event.reading.id, event.reading.kind);
-    gpu.Measure(std::move(event.reading), now_);
-  }
-
-  void On(GpusSearched& event) {
-    const bool was_pending = std::exchange(state_.gpu_search, std::move(event.search)).pending;
-    if (!was_pending || state_.gpu_search.pending) return;
+  void On(Observation& observation) {
+    const bool was_starting = pool_->IsStarting();
+    pool_->Observe(std::move(observation));
+    if (!was_starting || pool_->IsStarting()) return;
     // These would have been refused, had the GPUs been known.
     std::map<JobId, absl::Status> misfits;
     for (auto& [id, entry] : state_.jobs) {
       if (!std::exchange(entry.unchecked, false) || entry.job.history.attempts > 0) continue;
-      if (absl::Status fit = scheduler::CheckFits(state_, entry.job.request); !fit.ok()) {
+      if (absl::Status fit = pool_->CheckFits(entry.job.request); !fit.ok()) {
         misfits[id] = std::move(fit);
       }
     }
@@ -236,7 +151,7 @@ class Scheduler::Impl {
   void On(const FollowingChanged& event) {
     if (Entry* entry = Find(event.job)) {
       SetTimer(*entry, TimerKind::kLease,
-               event.followed ? absl::InfiniteFuture() : now_ + entry->job.request.lease);
+               event.followed ? absl::InfiniteFuture() : state_.now + entry->job.request.lease);
     }
   }
 
@@ -245,7 +160,7 @@ class Scheduler::Impl {
     if (entry != nullptr && std::exchange(entry->dormant, false)) EnqueueIfReady(*entry);
   }
 
-  void On(const DrainRequested&) { state_.draining = true; }
+  void On(const DrainChanged& event) { state_.draining = event.draining; }
 
   void On(const QuotaChanged& event) { state_.owners[event.owner].quota = event.quota; }
 
@@ -267,10 +182,13 @@ class Scheduler::Impl {
     Entry& entry = at->second;
     entry.job = std::move(job);
     ++state_.OwnerOf(entry.job).queued;
-    if (entry.job.attempt) state_.Open(entry);
+    if (entry.job.attempt) {
+      state_.Open(entry);
+      pool_->Open(entry);
+    }
     entry.dormant =
         entry.job.request.on_demand && !entry.job.attempt && entry.job.history.attempts > 0;
-    SetTimer(entry, TimerKind::kLease, now_ + entry.job.request.lease);
+    SetTimer(entry, TimerKind::kLease, state_.now + entry.job.request.lease);
     return entry;
   }
 
@@ -285,9 +203,10 @@ class Scheduler::Impl {
     EnqueueIfReady(entry);
   }
 
-  void EnqueueIfReady(const Entry& entry) {
+  void EnqueueIfReady(Entry& entry) {
     if (!entry.job.attempt && entry.awaited.empty() && !entry.retry_time && !entry.dormant) {
-      state_.LineOf(entry.job).insert(RankOf(entry.job));
+      state_.LaneOf(entry.job).ready.insert(TurnOf(entry.job));
+      entry.ready_since = state_.now;
     }
   }
 
@@ -300,7 +219,7 @@ class Scheduler::Impl {
         summary = earlier->summary;
       }
     }
-    state_.OrderStop(entry.job, {StopKind::kCancel, graceful, std::move(summary)});
+    state_.RequestStop(entry.job, {StopKind::kCancel, graceful, std::move(summary)});
   }
 
   // Ends the job, and with it every job that can no longer start.
@@ -326,7 +245,7 @@ class Scheduler::Impl {
       }
       SetTimer(*entry, TimerKind::kRetry, absl::InfiniteFuture());
       SetTimer(*entry, TimerKind::kLease, absl::InfiniteFuture());
-      state_.LineOf(entry->job).erase(RankOf(entry->job));
+      state_.LaneOf(entry->job).ready.erase(TurnOf(entry->job));
       --state_.OwnerOf(entry->job).queued;
       const auto outgrown = state_.outgrown.find(entry->job.request.profile_key);
       if (outgrown != state_.outgrown.end() && outgrown->second == end.job) {
@@ -356,7 +275,7 @@ class Scheduler::Impl {
   }
 
   void FireTimers() {
-    while (!timers_.empty() && timers_.begin()->time <= now_) {
+    while (!timers_.empty() && timers_.begin()->time <= state_.now) {
       const Timer timer = *timers_.begin();
       Entry& entry = state_.jobs.at(timer.job);
       SetTimer(entry, timer.kind, absl::InfiniteFuture());
@@ -371,20 +290,26 @@ class Scheduler::Impl {
   }
 
   State state_;
+  const std::unique_ptr<Pool> pool_;
   std::set<Timer> timers_;
-  absl::Time now_;
 };
 
-Scheduler::Scheduler(Config config, std::vector<Job> jobs, std::vector<Profile> profiles,
-                     absl::Time now)
-    : impl_(std::make_unique<Impl>(std::move(config), std::move(jobs), std::move(profiles), now)) {}
+Scheduler::Scheduler(Config config, const PoolMaker& make_pool, std::vector<Job> jobs,
+                     std::vector<Profile> profiles, absl::Time now)
+    : impl_(std::make_unique<Impl>(std::move(config), make_pool, std::move(jobs),
+                                   std::move(profiles), now)) {}
 
 Scheduler::~Scheduler() = default;
 
 absl::Status Scheduler::CheckFits(const Request& request) const {
   const State& state = impl_->state();
-  RETURN_IF_ERROR(cluster() ? CheckFitsCluster(*cluster(), request)
-                            : scheduler::CheckFits(state, request));
+  RETURN_IF_ERROR(impl_->pool().CheckFits(request));
+  for (const JobId id : request.after) {
+    const auto earlier = state.jobs.find(id);
+    if (earlier == state.jobs.end() || !earlier->second.job.request.on_demand) continue;
+    return absl::FailedPreconditionError(absl::StrCat("the job could never start: ", NameOf(id),
+                                                      " serves a client, and so never succeeds"));
+  }
   const auto owner = state.owners.find(request.owner);
   if (owner == state.owners.end()) return absl::OkStatus();
   const Quota& quota = owner->second.quota;
@@ -399,31 +324,28 @@ std::vector<Action> Scheduler::Apply(std::vector<Event> events, absl::Time now) 
   return impl_->Apply(std::move(events), now);
 }
 
+bool Scheduler::Note(const UsageReported& report, absl::Time now) {
+  return impl_->Note(report, now);
+}
+
 absl::Time Scheduler::NextDeadline() const { return impl_->NextDeadline(); }
 
 std::string Scheduler::WaitReason(JobId job) const {
   const State& state = impl_->state();
   const auto found = state.jobs.find(job);
-  return found == state.jobs.end() ? "" : ExplainWait(state, found->second);
+  return found == state.jobs.end() ? "" : ExplainWait(state, impl_->pool(), found->second);
 }
 
-std::vector<GpuLimits> Scheduler::GpuLimitsOf(JobId job) const {
+std::vector<GpuView> Scheduler::GpusOf(JobId job) const {
   const State& state = impl_->state();
   const auto found = state.jobs.find(job);
-  std::vector<GpuLimits> gpu_limits;
-  if (found == state.jobs.end() || !found->second.job.attempt) return gpu_limits;
-  for (const Share& share : found->second.attempt().gpus()) {
-    const Device& gpu = state.DeviceOf(share);
-    gpu_limits.push_back(LimitsOn(gpu, gpu.TenantOf(job)));
-  }
-  return gpu_limits;
+  if (found == state.jobs.end() || !found->second.job.attempt) return {};
+  return impl_->pool().GpusOf(found->second);
 }
 
-const std::optional<ClusterLimits>& Scheduler::cluster() const {
-  return impl_->state().config.cluster;
-}
+std::vector<DeviceView> Scheduler::Devices() const { return impl_->pool().Devices(); }
 
-const std::deque<Device>& Scheduler::devices() const { return impl_->state().devices; }
+Bytes Scheduler::HostCapacity() const { return impl_->pool().Capacity().host; }
 
 int64_t Scheduler::queued_count() const {
   return std::ssize(impl_->state().jobs) - running_count();

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <deque>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,31 +8,20 @@
 #include "absl/time/time.h"
 #include "scheduler/config.h"
 #include "scheduler/events.h"
-#include "scheduler/host/device.h"
-#include "scheduler/host/ledger.h"
 #include "scheduler/job.h"
+#include "scheduler/pool.h"
 #include "scheduler/profiles.h"
+#include "scheduler/views.h"
 
 namespace trainshed::scheduler {
-
-// What an attempt may allocate on one of its GPUs, as in trainshed.v1.GpuOrders.
-struct GpuLimits {
-  Bytes room = 0;
-  Bytes ceiling = 0;
-  std::optional<Bytes> measured;
-  bool busy = false;
-  std::optional<Bytes> trial_limit;
-  int processes = 0;
-
-  bool operator==(const GpuLimits&) const = default;
-};
 
 // Decides which jobs run, with how much memory, and what follows their failures. It does no I/O and
 // reads no clock: the same events and times always give the same actions. Not thread-safe.
 class Scheduler {
  public:
   // `jobs` are those that an earlier scheduler held: first the running ones, oldest attempt first.
-  Scheduler(Config config, std::vector<Job> jobs, std::vector<Profile> profiles, absl::Time now);
+  Scheduler(Config config, const PoolMaker& make_pool, std::vector<Job> jobs,
+            std::vector<Profile> profiles, absl::Time now);
   ~Scheduler();
 
   // FAILED_PRECONDITION, with the numbers, for a request that could never start.
@@ -43,6 +30,9 @@ class Scheduler {
 
   // Takes in all the events, then decides. `now` comes from a clock that never goes back.
   std::vector<Action> Apply(std::vector<Event> events, absl::Time now);
+  // Takes in one report without deciding anything, at a cost that does not depend on how many jobs
+  // there are. Returns whether Apply should be called at once, and not just at the next reading.
+  bool Note(const UsageReported& report, absl::Time now);
   // When Apply must next be called, even with no events.
   absl::Time NextDeadline() const;
 
@@ -50,12 +40,12 @@ class Scheduler {
   std::string WaitReason(JobId job) const;
 
   // For each GPU of the job's live attempt.
-  std::vector<GpuLimits> GpuLimitsOf(JobId job) const;
-
-  const std::optional<ClusterLimits>& cluster() const;
+  std::vector<GpuView> GpusOf(JobId job) const;
   // Host memory, then the GPUs.
-  const std::deque<Device>& devices() const;
-  const Ledger& host() const { return devices().front().ledger(); }
+  std::vector<DeviceView> Devices() const;
+  // The most host memory that one job could ever be given.
+  Bytes HostCapacity() const;
+
   int64_t queued_count() const;
   int64_t running_count() const;
   bool draining() const;

@@ -6,11 +6,6 @@
 #include "absl/strings/str_cat.h"
 
 namespace trainshed::scheduler {
-namespace {
-
-constexpr size_t kCrowd = 8;
-
-}  // namespace
 
 std::string ProfileKeyOf(const Job& job, DeviceKind processor, DeviceKind memory) {
   if (processor == DeviceKind::kHost) return job.request.profile_key;
@@ -18,20 +13,9 @@ std::string ProfileKeyOf(const Job& job, DeviceKind processor, DeviceKind memory
                       memory == DeviceKind::kHost ? "/host" : "");
 }
 
-State::State(Config settings, Profiles known)
-    : config(std::move(settings)), profiles(std::move(known)) {
-  if (config.cluster) config.host = {.total = config.cluster->max_memory};
-  devices.emplace_back(kHost, DeviceKind::kHost, config.host);
+State::State(Config settings, Profiles known, absl::Time start)
+    : config(std::move(settings)), profiles(std::move(known)), now(start) {
   for (const auto& [name, quota] : config.quotas) owners[name].quota = quota;
-}
-
-Device& State::DeviceFor(const std::string& id, DeviceKind kind) {
-  const auto found = std::ranges::find(devices, id, &Device::id);
-  return found == devices.end() ? devices.emplace_back(id, kind, DeviceLimits{}) : *found;
-}
-
-const Device& State::DeviceOf(const Share& share) const {
-  return *std::ranges::find(devices, share.device, &Device::id);
 }
 
 MemoryDemand State::HostDemand(const Job& job, DeviceKind processor) const {
@@ -42,82 +26,62 @@ MemoryDemand State::HostDemand(const Job& job, DeviceKind processor) const {
   return demand;
 }
 
-MemoryDemand State::GpuDemand(const Job& job, DeviceKind kind) const {
+MemoryDemand State::GpuDemand(const Job& job, DeviceKind kind,
+                              std::optional<Bytes> running_peak) const {
   MemoryDemand demand{job.request.gpu.kinds.at(kind), job.history.gpu};
   demand.mostly_idle = job.request.on_demand;
   if (demand.cap || demand.mostly_idle) return demand;
-  demand.similar_peak = profiles.PeakOf(ProfileKeyOf(job, kind, kind));
-  // A sweep must not wait for its first run to end, which may take all night.
-  for (const Device& device : devices) {
-    if (device.kind() != kind) continue;
-    for (const Tenant& tenant : device.tenants()) {
-      if (tenant.usage.settled && tenant.job->request.profile_key == job.request.profile_key) {
-        demand.similar_peak = std::max(demand.similar_peak.value_or(0), tenant.Need());
-      }
-    }
-  }
+  demand.similar_peak = std::max(profiles.PeakOf(ProfileKeyOf(job, kind, kind)), running_peak);
   const auto similar = outgrown.find(job.request.profile_key);
-  if (IsUnknown(demand) && similar != outgrown.end()) {
+  if (demand.IsUnknown() && similar != outgrown.end()) {
     demand.floor = jobs.at(similar->second).job.history.gpu;
   }
   return demand;
 }
 
-bool State::IsCrowded(const Device& gpu) const {
-  size_t waiting = 0;
-  for (const auto& [name, owner] : owners) waiting += owner.ready[1].size();
-  return waiting >= kCrowd && gpu.HasTurnover();
+bool State::IsLingering(const Entry& entry) const {
+  return !entry.attempt().stop &&
+         (entry.job.request.on_demand || now - entry.run.last_busy >= config.pause_limit);
+}
+
+bool State::MayStay(const Entry& entry, const Entry& waiting) const {
+  return IsLingering(entry) ||
+         (!entry.attempt().stop && now - entry.run.start > 2 * waiting.longest_run_seen);
 }
 
 void State::Open(Entry& entry) {
-  entry.order = OwnerOf(entry.job).last_start = next_order++;
-  --OwnerOf(entry.job).queued;
-  entry.has_checkpoint = entry.has_collectives = entry.placed = false;
+  Owner& owner = OwnerOf(entry.job);
+  owner.last_start = next_start_number++;
+  --owner.queued;
+  owner.holding.Add(entry.job);
+  entry.run = {.start_number = owner.last_start, .start = now, .last_busy = now};
   entry.times_passed = 0;
-  running[entry.order] = &entry;
+  entry.longest_run_seen = absl::ZeroDuration();
+  running[entry.run.start_number] = &entry;
   reserved_cpus += entry.job.request.cpus;
-  const std::vector<Share>& shares = entry.attempt().shares;
-  for (size_t index = 0; index < shares.size(); ++index) {
-    const DeviceKind kind = shares[index].kind;
-    const bool bystander = index > 0 && GpuDemand(entry.job, kind).IsBystander();
-    DeviceFor(shares[index].device, kind).Open(&entry.job, index, bystander);
-  }
 }
 
-void State::Close(Entry& entry, Bytes gpu_peak, absl::Time now) {
-  running.erase(entry.order);
-  ++OwnerOf(entry.job).queued;
+void State::Close(Entry& entry) {
+  Owner& owner = OwnerOf(entry.job);
+  ++owner.queued;
+  owner.holding.Add(entry.job, -1);
+  running.erase(entry.run.start_number);
   reserved_cpus -= entry.job.request.cpus;
-  for (const Share& share : entry.attempt().shares) {
-    DeviceFor(share.device, share.kind).Close(entry.job.id, gpu_peak, now);
-  }
+  longest_run_ended = std::max(longest_run_ended, now - entry.run.start);
   entry.job.attempt.reset();
 }
 
-void State::ChangeBudget(Device& device, Tenant& tenant, Bytes budget) {
-  device.SetBudget(tenant, budget);
-  tenant.usage.paused_since.reset();
-  actions.emplace_back(SetBudget{tenant.id(), tenant.index, budget});
+void State::SetBudget(Job& job, size_t share, Bytes budget) {
+  Holding& holding = OwnerOf(job).holding;
+  holding.Add(job, -1);
+  job.attempt.value().shares.at(share).budget = budget;
+  holding.Add(job);
+  actions.emplace_back(scheduler::SetBudget{job.id, share, budget});
 }
 
-void State::OrderStop(Job& job, Stop stop) {
+void State::RequestStop(Job& job, Stop stop) {
   job.attempt.value().stop = stop;
   actions.emplace_back(StopAttempt{job.id, std::move(stop)});
-}
-
-const Device* State::PausedOn(const Job& job) const {
-  for (const Share& share : job.attempt.value().shares) {
-    const Device& device = DeviceOf(share);
-    if (device.TenantOf(job.id).usage.paused_since) return &device;
-  }
-  return nullptr;
-}
-
-const Tenant* FirstPaused(const Device& device) {
-  for (const Tenant& tenant : device.tenants()) {
-    if (tenant.usage.paused_since && !tenant.attempt().stop) return &tenant;
-  }
-  return nullptr;
 }
 
 }  // namespace trainshed::scheduler

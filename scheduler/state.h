@@ -1,9 +1,9 @@
-// The scheduler's working state, shared by its parts and by nothing else.
+// The scheduler's working state, shared by its parts and its pool, and by nothing else.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <compare>
-#include <deque>
 #include <map>
 #include <optional>
 #include <set>
@@ -14,28 +14,41 @@
 #include "scheduler/budget.h"
 #include "scheduler/config.h"
 #include "scheduler/events.h"
-#include "scheduler/host/device.h"
+#include "scheduler/fair_share.h"
 #include "scheduler/job.h"
 #include "scheduler/profiles.h"
 
 namespace trainshed::scheduler {
 
 // A job's place in its owner's line: lower starts first.
-struct Rank {
+struct Turn {
   int64_t negated_priority = 0;
   JobId job{};
 
-  auto operator<=>(const Rank&) const = default;
+  auto operator<=>(const Turn&) const = default;
 };
 
-inline Rank RankOf(const Job& job) { return {-int64_t{job.request.priority}, job.id}; }
+inline Turn TurnOf(const Job& job) { return {-int64_t{job.request.priority}, job.id}; }
 
+// What has been seen of a live attempt as a whole. A new scheduler learns it again.
+struct Run {
+  // Higher for a younger attempt.
+  int64_t start_number = 0;
+  absl::Time start;
+  // When it last used a CPU or a GPU, or its worker was at work on its files.
+  absl::Time last_busy;
+  // These three are from its latest report.
+  absl::Duration run_time;
+  bool has_checkpoint = false;
+  bool has_collectives = false;
+};
+
+// A job that has not ended.
 struct Entry {
   Job job;
   // The jobs that it waits for, and those that wait for it.
   std::set<JobId> awaited;
   std::set<JobId> dependents;
-  int times_passed = 0;
   // It runs on demand, and nobody has asked for it since its last attempt.
   bool dormant = false;
   // It was accepted before the GPUs were known, so it may never fit.
@@ -43,25 +56,40 @@ struct Entry {
   std::optional<absl::Time> retry_time;
   std::optional<absl::Time> lease_end;
 
-  // The rest is only for a running job. `order` is higher for a younger attempt.
-  int64_t order = 0;
-  bool has_checkpoint = false;
-  bool has_collectives = false;
-  // A cluster has given it a node.
-  bool placed = false;
+  // These three are about its present wait for room.
+  absl::Time ready_since;
+  int times_passed = 0;
+  // The longest that an attempt which ended meanwhile had run.
+  absl::Duration longest_run_seen;
+
+  // Only meaningful while it has an attempt.
+  Run run;
 
   Attempt& attempt() { return job.attempt.value(); }
   const Attempt& attempt() const { return job.attempt.value(); }
 };
 
+// Queued jobs of one owner that wait for nothing but room.
+struct Lane {
+  std::set<Turn> ready;
+  // Where the search of a long lane goes on. See kLookAhead.
+  std::optional<Turn> bookmark;
+};
+
 struct Owner {
-  // Queued jobs that wait for nothing but room: CPU jobs, and those that may use a GPU. They stand
-  // apart so that a long line for the GPUs hides no CPU job.
-  std::array<std::set<Rank>, 2> ready;
+  // CPU jobs, and those that may use a GPU. They stand apart so that a long line for the GPUs hides
+  // no CPU job.
+  std::array<Lane, 2> lanes;
   Quota quota;
+  // What their live attempts have.
+  Holding holding;
   int64_t queued = 0;
-  // The Entry::order of their latest attempt.
+  // The Run::start_number of their latest attempt.
   int64_t last_start = -1;
+
+  bool HasReady() const { return !lanes[0].ready.empty() || !lanes[1].ready.empty(); }
+  // The most host memory that one of their jobs may have, where `most` is the pool's own limit.
+  Bytes WithinQuota(Bytes most) const { return quota.host > 0 ? std::min(most, quota.host) : most; }
 };
 
 // Similar jobs need other sizes on the CPU than on each kind of GPU, so each has its own profile:
@@ -69,55 +97,51 @@ struct Owner {
 std::string ProfileKeyOf(const Job& job, DeviceKind processor, DeviceKind memory);
 
 struct State {
-  State(Config settings, Profiles known);
+  State(Config settings, Profiles known, absl::Time start);
 
   Config config;
   Profiles profiles;
-  // Host memory, then the GPUs in the order in which they became known. None is ever removed.
-  std::deque<Device> devices;
-  GpuSearch gpu_search;
+  absl::Time now;
   // By profile key: a live job that was requeued for more GPU memory. Until a similar job has shown
   // its peak, the others go by that one's floor, and do not each find it out by dying.
   std::map<std::string, JobId> outgrown;
 
   std::map<JobId, Entry> jobs;
   std::map<std::string, Owner> owners;
-  // By Entry::order, so oldest first.
+  // By Run::start_number, so oldest first.
   std::map<int64_t, Entry*> running;
-  int64_t next_order = 0;
+  int64_t next_start_number = 0;
   int reserved_cpus = 0;
   bool draining = false;
   // The job that has been passed too often, if any: room is being gathered for it.
   std::optional<JobId> gathering_for;
 
-  // What has been decided in this step.
+  // What has been decided in this step, and the longest that an attempt which ended in it had run.
   std::vector<Action> actions;
+  absl::Duration longest_run_ended;
 
-  Device& host() { return devices.front(); }
-  const Device& host() const { return devices.front(); }
-  // Makes the device known, if it is not.
-  Device& DeviceFor(const std::string& id, DeviceKind kind);
-  const Device& DeviceOf(const Share& share) const;
   Owner& OwnerOf(const Job& job) { return owners[job.request.owner]; }
-  std::set<Rank>& LineOf(const Job& job) { return OwnerOf(job).ready[job.MayUseGpu() ? 1 : 0]; }
+  const Owner& OwnerOf(const Job& job) const { return owners.at(job.request.owner); }
+  Lane& LaneOf(const Job& job) { return OwnerOf(job).lanes[job.MayUseGpu() ? 1 : 0]; }
 
   MemoryDemand HostDemand(const Job& job, DeviceKind processor) const;
-  // The job must be able to use `kind`.
-  MemoryDemand GpuDemand(const Job& job, DeviceKind kind) const;
+  // The job must be able to use `kind`. `running_peak` is what similar jobs that have not ended
+  // have shown of their size.
+  MemoryDemand GpuDemand(const Job& job, DeviceKind kind,
+                         std::optional<Bytes> running_peak = std::nullopt) const;
 
-  // Many jobs wait for a GPU, and attempts on this one keep ending.
-  bool IsCrowded(const Device& gpu) const;
+  // Whether a live attempt shows no sign of heading for an end: it serves a client, or is idle.
+  bool IsLingering(const Entry& entry) const;
+  // Whether `waiting` cannot count on the attempt's end: it lingers, or has run for much longer
+  // than any attempt that `waiting` has seen end.
+  bool MayStay(const Entry& entry, const Entry& waiting) const;
 
-  // Enters the job's attempt in the accounts.
+  // Each keeps the owner's holding in step with the job's attempt.
   void Open(Entry& entry);
-  void Close(Entry& entry, Bytes gpu_peak, absl::Time now);
-  void ChangeBudget(Device& device, Tenant& tenant, Bytes budget);
-  void OrderStop(Job& job, Stop stop);
-  // A device on which the running job waits for memory, if any.
-  const Device* PausedOn(const Job& job) const;
-};
+  void Close(Entry& entry);
+  void SetBudget(Job& job, size_t share, Bytes budget);
 
-// The device's oldest attempt that waits for more of it and is not being stopped.
-const Tenant* FirstPaused(const Device& device);
+  void RequestStop(Job& job, Stop stop);
+};
 
 }  // namespace trainshed::scheduler

@@ -10,6 +10,6 @@ add_subdirectory(web)
 
 trainshed_program(trainshed-server
   SOURCES daemon.cc main.cc server.cc
-  DEPS server_config server_kubernetes server_local server_rpc server_web absl::log_globals
+  DEPS scheduler_pools server_config server_kubernetes server_local server_rpc server_web absl::log_globals
        absl::log_initialize)
 add_dependencies(trainshed-server trainshed-gpu-probe)

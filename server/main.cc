@@ -15,7 +15,6 @@
 #include "base/text.h"
 #include "server/config/flags.h"
 #include "server/daemon.h"
-#include "server/machine/host_record.h"
 #include "server/machine/login_session.h"
 #include "server/server.h"
 #include "server/store/store.h"
@@ -38,9 +37,7 @@ absl::Status Run(const std::vector<std::string>& arguments, std::optional<Starte
   }
   KeepSavedRetention(layout, flags);
   ASSIGN_OR_RETURN(const Settings settings, ResolveSettings(layout, flags));
-  // A cluster's attempts belong to no one machine.
-  const bool is_local = settings.executor == ExecutorKind::kLocal;
-  if (is_local) RETURN_IF_ERROR(CheckHost(layout, /*deliberate=*/!flags.detach));
+  RETURN_IF_ERROR(CheckOwnHost(layout, settings, /*deliberate=*/!flags.detach));
   if (flags.detach) LeaveLoginSession(arguments);
   if (flags.use_saved_settings) ShedStartersLimits();
   ASSIGN_OR_RETURN(const Fd stop_signals, StartAfresh());
@@ -48,11 +45,6 @@ absl::Status Run(const std::vector<std::string>& arguments, std::optional<Starte
     ASSIGN_OR_RETURN(starter, Starter::Detach());
   }
   ASSIGN_OR_RETURN(const Fd lock, LockHome(home));
-  // On a full disk the server must still start, so that room can be made.
-  if (const absl::Status recorded = is_local ? RecordHost(layout) : absl::OkStatus();
-      !absl::IsResourceExhausted(recorded)) {
-    RETURN_IF_ERROR(recorded);
-  }
   if (flags.detach) RETURN_IF_ERROR(LogTo(ServerLog(home)));
   RETURN_IF_ERROR(Serve(layout, settings, stop_signals.get(), [&] {
     // Only now, so that settings which stop a server from starting are not the next one's too.

@@ -18,10 +18,13 @@
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "scheduler/host/host_pool.h"
 #include "server/executor/kubernetes/executor.h"
 #include "server/executor/local/cgroup_root.h"
 #include "server/executor/local/executor.h"
 #include "server/machine/allocation.h"
+#include "server/machine/host_record.h"
+#include "server/machine/login_session.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/listener.h"
 #include "server/web/dashboard.h"
@@ -38,26 +41,33 @@ std::string UserName() {
   return user == nullptr ? absl::StrCat(getuid()) : Printable(user->pw_name);
 }
 
-absl::StatusOr<scheduler::Config> Configure(const Settings& settings, Bytes total,
-                                            const Users& users) {
-  scheduler::Config config{.pause_limit = settings.pause_limit};
-  config.host.total = total;
-  config.host.headroom =
-      settings.headroom.value_or(std::min(std::clamp(total / 16, MiB(256), GiB(2)), total / 4));
-  config.host.limit = settings.host_memory.value_or(SlurmMemory().value_or(config.host.limit));
-  if (config.host.headroom > total - MiB(16)) {
-    return absl::InvalidArgumentError(absl::StrCat("--headroom: ", FormatSize(config.host.headroom),
-                                                   " leaves nothing of this machine's ",
-                                                   FormatSize(total)));
-  }
-  config.cpus = settings.cpus.value_or(UsableCpus());
-  config.max_running = settings.max_running.value_or(std::max(32, 8 * std::min(config.cpus, 4096)));
+bool IsLocal(const Settings& settings) { return settings.executor == ExecutorKind::kLocal; }
+
+scheduler::Config Configure(const Settings& settings, const Users& users) {
+  scheduler::Config config{.cpus = settings.cpus.value_or(UsableCpus()),
+                           .pause_limit = settings.pause_limit};
+  config.max_running = settings.max_running.value_or(
+      IsLocal(settings) ? std::max(32, 8 * std::min(config.cpus, 4096)) : kMaxRunningPods);
   for (const v1::User& user : users.List()) config.quotas[user.name()] = ToQuota(user.quota());
-  if (settings.executor == ExecutorKind::kKubernetes) {
-    ASSIGN_OR_RETURN(config.cluster, DescribeCluster(settings.kubernetes));
-    config.max_running = settings.max_running.value_or(kMaxRunningPods);
-  }
   return config;
+}
+
+absl::StatusOr<scheduler::DeviceLimits> LimitHostMemory(const Settings& settings, Bytes total) {
+  scheduler::DeviceLimits limits{.total = total};
+  limits.headroom =
+      settings.headroom.value_or(std::min(std::clamp(total / 16, MiB(256), GiB(2)), total / 4));
+  limits.limit = settings.host_memory.value_or(SlurmMemory().value_or(limits.limit));
+  if (limits.headroom <= total - MiB(16)) return limits;
+  return absl::InvalidArgumentError(absl::StrCat("--headroom: ", FormatSize(limits.headroom),
+                                                 " leaves nothing of this machine's ",
+                                                 FormatSize(total)));
+}
+
+absl::StatusOr<scheduler::PoolMaker> ChoosePool(const Settings& settings,
+                                                const scheduler::DeviceLimits& host) {
+  if (IsLocal(settings)) return scheduler::HostPoolOf(host);
+  ASSIGN_OR_RETURN(const scheduler::ClusterLimits cluster, DescribeCluster(settings.kubernetes));
+  return scheduler::ClusterPoolOf(cluster);
 }
 
 // Empty if the kernel will not be enforcing budgets.
@@ -82,7 +92,7 @@ void ListPaths(const std::vector<NamedPath>& paths,
 }
 
 v1::ServerInfo Describe(const Layout& layout, const Settings& settings,
-                        const scheduler::Config& config, const Executor& executor,
+                        const scheduler::Config& config, Bytes headroom, const Executor& executor,
                         const std::optional<Network>& network) {
   v1::ServerInfo info;
   info.set_pid(getpid());
@@ -90,7 +100,7 @@ v1::ServerInfo Describe(const Layout& layout, const Settings& settings,
   info.set_home(layout.home.native());
   *info.mutable_start_time() = ToProto(absl::Now());
   info.set_cpus(config.cpus);
-  info.set_executor(settings.executor == ExecutorKind::kLocal ? "local" : "kubernetes");
+  info.set_executor(IsLocal(settings) ? "local" : "kubernetes");
   if (network) info.set_address(ToString(network->advertised));
   ListPaths(settings.pythons, *info.mutable_pythons());
   ListPaths(settings.data_folders, *info.mutable_data_folders());
@@ -103,12 +113,12 @@ v1::ServerInfo Describe(const Layout& layout, const Settings& settings,
   if (settings.retention != absl::InfiniteDuration()) {
     *limits.mutable_retention() = ToProto(settings.retention);
   }
-  if (!config.cluster) {
+  if (IsLocal(settings)) {
     const std::optional<Bytes> slurm = settings.host_memory ? std::nullopt : SlurmMemory();
     *info.add_protections() =
         Protect("admission", true,
                 absl::StrCat("jobs get only host memory that is measured to be free, less ",
-                             FormatSize(config.host.headroom), " of headroom",
+                             FormatSize(headroom), " of headroom",
                              slurm ? ", and at most Slurm's " + FormatSize(*slurm) : ""));
   }
   for (v1::Protection& protection : executor.Protections()) {
@@ -119,15 +129,25 @@ v1::ServerInfo Describe(const Layout& layout, const Settings& settings,
 
 }  // namespace
 
+// A cluster's attempts belong to no one machine.
+absl::Status CheckOwnHost(const Layout& layout, const Settings& settings, bool deliberate) {
+  return IsLocal(settings) ? CheckHost(layout, deliberate) : absl::OkStatus();
+}
+
 absl::Status Serve(const Layout& layout, const Settings& settings, int stop_descriptor,
                    const std::function<void()>& on_ready) {
+  // On a full disk the server must still start, so that room can be made.
+  if (const absl::Status recorded = IsLocal(settings) ? RecordHost(layout) : absl::OkStatus();
+      !absl::IsResourceExhausted(recorded)) {
+    RETURN_IF_ERROR(recorded);
+  }
   ASSIGN_OR_RETURN(const Path worker_program, SiblingProgram("trainshed-worker"));
   ASSIGN_OR_RETURN(const Path cgroup, SetUpCgroup(settings));
   ASSIGN_OR_RETURN(const Bytes machine, TotalHostMemory());
   const std::optional<ContainerLimit> container =
       ContainerLimit::Find(settings.sysfs / "fs/cgroup", ReadProcFile(getpid(), "cgroup"), machine);
 
-  const bool local = settings.executor == ExecutorKind::kLocal;
+  const bool local = IsLocal(settings);
 
   DiskReserve reserve(layout.reserve());
   absl::StatusOr<std::unique_ptr<Store>> opened = Store::Open(layout, UserName());
@@ -142,8 +162,10 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   const LogStore logs(layout.logs());
   const BlobStore blobs(layout.blobs());
   ASSIGN_OR_RETURN(const std::unique_ptr<Users> users, Users::Load(store.get()));
-  ASSIGN_OR_RETURN(const scheduler::Config config,
-                   Configure(settings, container ? container->limit() : machine, *users));
+  const scheduler::Config config = Configure(settings, *users);
+  ASSIGN_OR_RETURN(const scheduler::DeviceLimits host,
+                   LimitHostMemory(settings, container ? container->limit() : machine));
+  ASSIGN_OR_RETURN(const scheduler::PoolMaker make_pool, ChoosePool(settings, host));
   ASSIGN_OR_RETURN(const std::optional<Network> network, SetUpNetwork(layout, settings));
   ASSIGN_OR_RETURN(
       const Accounts accounts,
@@ -188,13 +210,21 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                            .stored = [&](const JobRecord& record) { tally.Observe(record); }};
   ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
                    Coordinator::Recover({store.get(), &reserve, executor.get(), &probe, gpus.get()},
-                                        std::move(hooks), config, settings.max_queued));
+                                        std::move(hooks), config, make_pool, settings.max_queued));
   janitor.Open(coordinator.get());
   const absl::Cleanup close_janitor = [&] { janitor.Close(); };
   const Planner planner(layout.plans(), &blobs, &accounts);
   const Intake intake(
       {coordinator.get(), executor.get(), &blobs, &planner, &reserve, local ? &accounts : nullptr},
       layout.home, settings.max_upload);
+
+  const auto changing_protections = [&](bool check_logout) {
+    // Neither this machine's GPUs nor a logout from it concern jobs in a cluster.
+    if (!local) return std::vector<v1::Protection>();
+    std::vector<v1::Protection> protections = gpus->Protections();
+    if (check_logout) std::ranges::move(LogoutProtections(), std::back_inserter(protections));
+    return protections;
+  };
 
   Backend backend{.store = store.get(),
                   .logs = &logs,
@@ -215,7 +245,8 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                   .own_certificate = network ? network->OwnCertificate() : "",
                   .pause_limit = settings.pause_limit,
                   .max_kept = settings.max_kept,
-                  .info = Describe(layout, settings, config, *executor, network),
+                  .info = Describe(layout, settings, config, host.headroom, *executor, network),
+                  .changing_protections = changing_protections,
                   .stop = stop,
                   .layout = layout};
   ASSIGN_OR_RETURN(const std::unique_ptr<web::Dashboard> dashboard,
@@ -232,6 +263,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   while (!stopping && signalled[0].revents == 0) {
     doorbell.Wait(absl::InfiniteDuration(), absl::MakeSpan(signalled));
   }
+  coordinator->ReleaseDrains();
   return absl::OkStatus();
 }
 

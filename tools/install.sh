@@ -3,8 +3,8 @@
 # which sets $root.
 # shellcheck disable=SC2154
 
-# Compiled into the programs, so no shared library leads to their licences.
-header_only_packages=(cli11 cpp-httplib nlohmann_json)
+# Compiled into the programs or copied beside them, so no shared library leads to their licences.
+unlinked_packages=(cli11 cloudpickle cpp-httplib nlohmann_json)
 
 conda_field() { # RECORD FIELD
   sed -n "s/^ \{1,4\}\"$2\": \"\(.*\)\",\{0,1\}\$/\1/p" "$1"
@@ -38,7 +38,7 @@ stage_tree() { # EMPTY_FOLDER
   cp "$root/LICENSE" "$docs"
 
   local records=() installed=("$1"/bin/*)
-  for name in "${header_only_packages[@]}"; do
+  for name in "${unlinked_packages[@]}"; do
     records+=("$prefix/conda-meta/$name"-[0-9]*.json)
   done
   if [[ -e $libraries/libtrainshed-cuda.so ]]; then

@@ -1,6 +1,7 @@
 add_subdirectory(diagnosis)
 add_subdirectory(guard)
 add_subdirectory(pod)
+add_subdirectory(supplied)
 add_subdirectory(tracer/preload)
 add_subdirectory(trainer)
 
@@ -17,13 +18,13 @@ trainshed_library(worker_output
   DEPS worker_diagnosis absl::bind_front absl::synchronization nlohmann_json::nlohmann_json)
 
 trainshed_program(trainshed-worker
-  SOURCES attempt.cc factory.cc
+  SOURCES deliver.cc factory.cc main.cc monitor.cc prepare.cc run.cc supervisor.cc
           files/areas.cc files/attempt_files.cc files/checkpoints.cc files/chore.cc files/kept.cc
           files/results.cc files/review.cc files/save_names.cc files/workspace.cc files/writes.cc
           gpu/gpu_environment.cc gpu/gpu_keeper.cc
           link/channel_bridge.cc link/control_channel.cc link/log_shipper.cc link/server_link.cc
-          main.cc monitor.cc process/copy_paths.cc process/environment.cc process/launch.cc
-          process/preload.cc supervisor.cc tracer/trace.cc
+          process/copy_paths.cc process/environment.cc process/launch.cc
+          process/preload.cc tracer/trace.cc
   DEPS base_rpc guard_tally proto_records worker_output worker_pod worker_watch absl::log_globals
        absl::log_initialize)
-add_dependencies(trainshed-worker trainshed-tracer)
+add_dependencies(trainshed-worker supplied_packages trainshed-tracer)

@@ -1,11 +1,11 @@
-// Runs one attempt's command, from preparing its folders to naming the cause of its end.
+// What the three phases of an attempt share: prepare.h, run.h and deliver.h.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string>
 
-#include "absl/status/statusor.h"
+#include "absl/status/status.h"
 #include "base/account.h"
 #include "worker/files/attempt_files.h"
 #include "worker/files/workspace.h"
@@ -31,12 +31,5 @@ struct AttemptContext {
   // Called just before the command starts. An error prevents it.
   std::function<absl::Status()> before_launch;
 };
-
-// The result lacks what is known of its files, and `log_bytes`. By then none of the job's processes
-// is left.
-v1::AttemptResult RunAttempt(const AttemptContext& context);
-
-// The result of an attempt that ended because its worker did.
-v1::AttemptResult WorkerLostResult(std::string_view how);
 
 }  // namespace trainshed::worker

@@ -30,6 +30,11 @@ constexpr absl::Duration kKillInterval = absl::Milliseconds(5);
 constexpr absl::Duration kSlowChecks = absl::Seconds(2);
 constexpr absl::Duration kLongGpuWait = absl::Milliseconds(500);
 constexpr absl::Duration kTimeToAnswerNudge = absl::Seconds(1);
+constexpr absl::Duration kTimeToTakeInterrupt = absl::Seconds(1);
+// The server stores each phase that it hears of, which a job this brief is spared.
+constexpr absl::Duration kBriefRun = absl::Milliseconds(100);
+// A job that uses less of one CPU is only waiting.
+constexpr double kBusyShare = 0.05;
 // A Python may wait several times over: for threads, and then in handlers that run at its exit.
 constexpr int kMostEndedWaits = 3;
 constexpr size_t kLeftoversNamed = 5;
@@ -129,15 +134,36 @@ class JobMonitor {
     const bool current = job_.control->connected();
     const v1::AttendResponse orders = job_.control->orders();
     watchdog_.SetBudget(orders.host_budget_bytes());
-    job_.gpus->Check(orders, current, MonotonicNow());
     waits_for_jobs_ = orders.waits();
     // A job that has nothing left but idle processes has succeeded already.
     if (orders.stop().cancelled() && leftovers_ && !leftovers_->have_worked())
       command_ended_ = true;
-    if (orders.has_stop()) {
-      Intervene(Intervention::kStopOrder,
-                orders.stop().graceful() ? FromProto(spec_.stop_grace()) : absl::ZeroDuration());
+    if (orders.has_stop()) Stop(orders.stop());
+    if (std::exchange(interrupts_, orders.interrupts()) != orders.interrupts() &&
+        interrupts_ != 0) {
+      watchdog_.Reprieve();
+      job_.gpus->RefuseToWaitUntil(MonotonicNow() + kTimeToTakeInterrupt);
     }
+    // After any signal, so that the job sees that before it sees an allocation fail.
+    job_.gpus->Check(orders, current, MonotonicNow());
+  }
+
+  void Stop(const v1::StopOrder& order) {
+    const absl::Duration grace =
+        order.graceful() ? FromProto(spec_.stop_grace()) : absl::ZeroDuration();
+    if (!order.cancelled() && grace > absl::ZeroDuration() && !asking_to_end_ && !command_ended_) {
+      job_.spool->Notice(absl::StrCat("Stopping the job, as ", order.reason(),
+                                      ". It gets SIGTERM, and ", trainshed::FormatDuration(grace),
+                                      " to save."));
+    }
+    Intervene(Intervention::kStopOrder, grace);
+    job_.gpus->RefuseToWaitUntil(absl::InfiniteFuture());
+  }
+
+  absl::Duration CpuTime() const {
+    absl::Duration sum;
+    for (const ProcessInfo& process : job_.tree->processes()) sum += process.cpu_time;
+    return sum;
   }
 
   Bytes Traffic() { return traffic_.Sample(job_.tree->processes()); }
@@ -196,7 +222,7 @@ class JobMonitor {
     HangDetector::Signs signs{.activity = job_.pump->activity() + waits_for_jobs_ + ended_waits_,
                               .gpu_busy = job_.gpus->busy(),
                               .display_busy = job_.gpus->busy_on_display()};
-    for (const ProcessInfo& process : job_.tree->processes()) signs.cpu_time += process.cpu_time;
+    signs.cpu_time = CpuTime();
     const HangDetector::Verdict verdict = hang_.Check(seen_.run_time, signs);
     if (verdict == HangDetector::Verdict::kBusyButSilent) {
       job_.spool->Notice(absl::StrCat(
@@ -241,6 +267,8 @@ class JobMonitor {
     if (now >= next_slow_check_) {
       next_slow_check_ = now + kSlowChecks;
       oom_kills_ = {oom_kills_[1], SystemOomKills()};
+      const absl::Duration before = std::exchange(cpu_time_, CpuTime());
+      cpu_busy_ = absl::AbsDuration(cpu_time_ - before) > kBusyShare * kSlowChecks;
     }
   }
 
@@ -251,6 +279,9 @@ class JobMonitor {
     usage.set_host_bytes(used);
     usage.set_peak_host_bytes(watchdog_.peak());
     usage.set_paused_at_budget_bytes(watchdog_.paused() ? budget : 0);
+    usage.set_phase(watchdog_.paused() ? v1::PHASE_SUSPENDED : v1::PHASE_RUNNING);
+    *usage.mutable_run_time() = ToProto(seen_.run_time);
+    usage.set_busy(cpu_busy_ || job_.gpus->busy());
     job_.gpus->Describe(usage);
     const bool pause_changed = !SameRequests(usage, told_);
     // A GPU budget grows in many small steps, and looking at the checkpoints may be slow.
@@ -266,6 +297,7 @@ class JobMonitor {
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
     const bool urgent = pause_changed || GpuUseMoved(usage, told_) ||
+                        (usage.phase() != told_.phase() && seen_.run_time > kBriefRun) ||
                         std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
     if (urgent) told_ = usage;
     job_.control->Publish(usage, urgent);
@@ -339,7 +371,11 @@ class JobMonitor {
   std::optional<Leftovers> leftovers_;
   TrafficMeter traffic_;
   int64_t waits_for_jobs_ = 0;
+  int64_t interrupts_ = 0;
   int ended_waits_ = 0;
+  // These two are as of the last slow check.
+  absl::Duration cpu_time_;
+  bool cpu_busy_ = false;
 
   absl::Time last_tick_ = MonotonicNow();
   absl::Time next_slow_check_ = last_tick_ + kSlowChecks;

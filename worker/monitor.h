@@ -31,7 +31,7 @@ struct Watched {
 };
 
 struct Observation {
-  // Without the free space.
+  // `free_disk` and `free_shm` are left unset, for the caller to fill in.
   Ending ending;
   absl::Duration run_time;
   // The job was killed because its warden was.

@@ -10,13 +10,14 @@
 #include "absl/strings/str_cat.h"
 #include "base/pod_layout.h"
 #include "base/process.h"
+#include "base/rpc/results.h"
 #include "base/rpc/time.h"
 #include "base/spool_layout.h"
 #include "base/status_macros.h"
-#include "worker/attempt.h"
-#include "worker/files/results.h"
+#include "worker/deliver.h"
 #include "worker/link/channel_bridge.h"
 #include "worker/link/log_shipper.h"
+#include "worker/run.h"
 
 namespace trainshed::worker {
 namespace {
@@ -30,9 +31,6 @@ constexpr char kResultFile[] = "result";
 
 // With all on disk, a finished worker waits no longer for a server. The next sends one to deliver.
 constexpr absl::Duration kWaitToDeliver = absl::Seconds(2);
-constexpr int kDeliveryTries = 3;
-// After that, results that the disk has no room for are fetched from the job's folder instead.
-constexpr absl::Duration kWaitForRoom = absl::Minutes(1);
 
 std::optional<Account> AccountOf(const v1::Assignment& assignment) {
   if (!assignment.has_account()) return std::nullopt;
@@ -43,12 +41,10 @@ std::optional<Account> AccountOf(const v1::Assignment& assignment) {
                  {account.groups().begin(), account.groups().end()}};
 }
 
-v1::AttendRequest NothingInUse(const v1::AttemptResult& result) {
-  v1::AttendRequest usage;
-  usage.set_peak_host_bytes(result.peak_host_bytes());
-  for (const Bytes peak : result.peak_gpu_bytes()) usage.add_gpus()->set_peak_bytes(peak);
-  *usage.mutable_warnings() = result.warnings();
-  return usage;
+v1::AttemptResult PrepareAndRun(const AttemptContext& context) {
+  absl::StatusOr<Prepared> prepared = Prepare(context);
+  return prepared.ok() ? RunCommand(context, *std::move(prepared))
+                       : NeverStarted(prepared.status());
 }
 
 class Supervisor {
@@ -73,34 +69,39 @@ class Supervisor {
     if (claim_response_.placed_elsewhere()) RETURN_IF_ERROR(SettleInPod());
     ASSIGN_OR_RETURN(log_, LogSpool::Open(spool_ / kLogFile));
     bridge_ = std::make_unique<ChannelBridge>(link_.get(), workspace_.folders.channel());
+    const bool mine = claim_response_.granted() && !Exists(spool_ / kLaunchedFile) &&
+                      !Exists(spool_ / kResultFile);
+    v1::AttendRequest first_usage;
+    first_usage.set_phase(mine ? v1::PHASE_PREPARING : v1::PHASE_DELIVERING);
     control_ = std::make_unique<ControlChannel>(
-        link_.get(), claim_response_.orders(), [this](const v1::AttendResponse& orders) {
+        link_.get(), claim_response_.orders(), first_usage,
+        [this](const v1::AttendResponse& orders) {
           bridge_->Answer({orders.channels().begin(), orders.channels().end()});
         });
     std::future<absl::Status> shipping =
         std::async(std::launch::async, [this] { return ShipLog(*log_, *link_); });
 
-    const bool mine = claim_response_.granted() && !Exists(spool_ / kLaunchedFile) &&
-                      !Exists(spool_ / kResultFile);
     AttemptFiles files(&claim_response_, &workspace_, log_.get());
-    const std::optional<v1::AttemptResult> saved = mine ? std::nullopt : ReadSavedResult();
+    const AttemptContext context = ContextWith(files);
+    const std::optional<v1::AttemptResult> saved =
+        mine ? std::nullopt : ReadSavedResult(spool_ / kResultFile);
     v1::AttemptResult result =
         saved ? *saved
         : mine
-            ? RunCommand(files)
+            ? PrepareAndRun(context)
             : WorkerLostResult(
                   "it was killed or the machine restarted, and the job's processes went with it");
-    Chore chore = Chore::AfterCommand(control_.get(), NothingInUse(result),
+    Chore chore = Chore::AfterCommand(control_.get(), UsageWhileDelivering(result),
                                       FromProto(claim_response_.spec().stop_grace()));
     if (!saved) {
       files.Settle(result, chore);
-      Save(result);
+      // If it cannot be saved, this process stays until it has been delivered.
+      saved_ = SaveResult(spool_ / kResultFile, result);
     }
     log_->Close();
     bridge_->Drain();
     RETURN_IF_ERROR(shipping.get());
-    result.set_log_bytes(log_->size());
-    return Deliver(std::move(result), chore);
+    return Deliver(context, std::move(result), chore);
   }
 
  private:
@@ -136,47 +137,17 @@ class Supervisor {
     return absl::UnavailableError("the server is away, so the next one will collect the result");
   }
 
-  v1::AttemptResult RunCommand(AttemptFiles& files) {
-    return RunAttempt({.claim_response = &claim_response_,
-                       .workspace = &workspace_,
-                       .files = &files,
-                       .cgroup = assignment_.cgroup(),
-                       .account = account_,
-                       .link = link_.get(),
-                       .control = control_.get(),
-                       .spool = log_.get(),
-                       .warden = warden_.get(),
-                       .before_launch = [this] { return WriteFile(spool_ / kLaunchedFile, ""); }});
-  }
-
-  // On a full disk it is not saved, and this process stays until it has been delivered.
-  void Save(const v1::AttemptResult& result) {
-    const Path partial = spool_ / absl::StrCat(kResultFile, ".new");
-    saved_ = WriteFile(partial, result.SerializeAsString()).ok() &&
-             rename(partial.c_str(), (spool_ / kResultFile).c_str()) == 0;
-  }
-
-  std::optional<v1::AttemptResult> ReadSavedResult() const {
-    v1::AttemptResult result;
-    const bool whole = result.ParseFromString(ReadFile(spool_ / kResultFile).value_or("")) &&
-                       result.cause() != v1::CAUSE_UNSPECIFIED;
-    return whole ? std::optional(std::move(result)) : std::nullopt;
-  }
-
-  absl::Status Deliver(v1::AttemptResult result, Chore& chore) const {
-    absl::Status status;
-    // The server may have dropped a blob or the end of the log since it took them.
-    for (int tries = 0; tries < kDeliveryTries; ++tries) {
-      if (tries > 0) RETURN_IF_ERROR(ShipLog(*log_, *link_));
-      ASSIGN_OR_RETURN(
-          *result.mutable_results(),
-          SendResults(workspace_, claim_response_.spec(), link_->blobs(),
-                      result.cause() == v1::CAUSE_NONE ? kWaitForRoom : absl::ZeroDuration(),
-                      chore));
-      status = link_->ReportResult(result);
-      if (!absl::IsFailedPrecondition(status)) break;
-    }
-    return status;
+  AttemptContext ContextWith(AttemptFiles& files) {
+    return {.claim_response = &claim_response_,
+            .workspace = &workspace_,
+            .files = &files,
+            .cgroup = assignment_.cgroup(),
+            .account = account_,
+            .link = link_.get(),
+            .control = control_.get(),
+            .spool = log_.get(),
+            .warden = warden_.get(),
+            .before_launch = [this] { return WriteFile(spool_ / kLaunchedFile, ""); }};
   }
 
   const Path spool_;

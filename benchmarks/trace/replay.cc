@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
+#include "scheduler/host/host_pool.h"
 #include "scheduler/scheduler.h"
 
 namespace trainshed::trace {
@@ -21,7 +22,8 @@ constexpr int kStartSeconds = 10;
 constexpr int kHeartbeatSeconds = 10;
 constexpr Bytes kHostUse = GiB(2);
 // Host memory and the limit on running jobs never decide anything here.
-const scheduler::Config kConfig{.host = {.total = GiB(1 << 14)}, .cpus = 64, .max_running = 512};
+constexpr Bytes kHostSize = GiB(1 << 14);
+const scheduler::Config kConfig{.cpus = 64, .max_running = 512};
 
 // What a worker and its guard would know.
 struct Running {
@@ -99,14 +101,17 @@ class Replayer {
         return true;
       }
       if (!heartbeat && before == std::pair(running.used, running.wanted)) return false;
-      events_.emplace_back(
-          scheduler::UsageReported{id,
-                                   running.attempt,
-                                   kHostUse,
-                                   kHostUse,
-                                   0,
-                                   false,
-                                   {{running.used, running.used, running.wanted}}});
+      events_.emplace_back(scheduler::UsageReported{id,
+                                                    running.attempt,
+                                                    kHostUse,
+                                                    kHostUse,
+                                                    0,
+                                                    false,
+                                                    {{running.used, running.used, running.wanted}},
+                                                    /*has_collectives=*/false,
+                                                    scheduler::Phase::kRunning,
+                                                    absl::Seconds(running.done_seconds),
+                                                    running.Computes()});
       return false;
     });
   }
@@ -126,7 +131,7 @@ class Replayer {
     }
     running.wanted = need;
     running.waited += absl::Seconds(1);
-    const scheduler::GpuLimits gpu_limits = scheduler_.GpuLimitsOf(id).front();
+    const scheduler::GpuLimits gpu_limits = scheduler_.GpusOf(id).front().limits;
     if (need <= gpu_limits.trial_limit.value_or(gpu_limits.ceiling) &&
         running.waited <=
             scheduler::GpuWaitLimit(kConfig.pause_limit, /*on_demand=*/false, /*gpus=*/1)) {
@@ -178,7 +183,7 @@ class Replayer {
   const Trace& trace_;
   const Knowledge knowledge_;
   absl::Time now_ = absl::UnixEpoch();
-  scheduler::Scheduler scheduler_{kConfig, {}, {}, now_};
+  scheduler::Scheduler scheduler_{kConfig, scheduler::HostPoolOf({kHostSize}), {}, {}, now_};
   std::vector<scheduler::Event> events_;
   std::map<JobId, Running> running_;
   size_t submitted_ = 0;

@@ -193,7 +193,9 @@ class Grammar {
     AddJobFlags(*run.footer(kRunFooter));
     AddJobFlags(AddCommand(root_, Command::kSubmit, "submit", "Queue a job and print its ID"));
     AddFitCommand();
-    WithJson(AddCommand(root_, Command::kList, "list", "List the jobs, newest first"));
+    WithJson(AddCommand(root_, Command::kList, "list", "List the jobs, newest first"))
+        .add_flag("--all", arguments_.all,
+                  "Also those that have ended and are not among the newest 1,000");
     WithJson(WithId(AddCommand(root_, Command::kStatus, "status",
                                "Show what a job waits for, or why its attempts ended")));
 

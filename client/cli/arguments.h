@@ -63,6 +63,7 @@ struct Arguments {
   std::string folder;
   // 0: all.
   int attempt = 0;
+  bool all = false;
   bool json = false;
   bool force = false;
   bool follow = false;

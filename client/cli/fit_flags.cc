@@ -79,7 +79,6 @@ absl::StatusOr<FitRequest> MakeFitRequest(const std::string& model,
   v1::JobSpec& spec = request.job.spec;
   spec.set_built_in(true);
   // None of the folder's code runs.
-  spec.clear_code_fingerprint();
   if (spec.name().empty()) {
     spec.set_name("fit " + Printable(Path(model).filename().native(), kLongestModelName));
   }

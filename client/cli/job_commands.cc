@@ -1,6 +1,9 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <set>
+
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/rpc/json.h"
@@ -16,6 +19,9 @@
 
 namespace trainshed {
 namespace {
+
+// `list` shows this many of the newest jobs, and all older ones that have not ended.
+constexpr int kListedJobs = 1000;
 
 absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize terminal) {
   const Arguments& arguments = invocation.arguments();
@@ -163,9 +169,24 @@ absl::StatusOr<int> SubmitCommand(Invocation& invocation) {
 
 absl::StatusOr<int> ListCommand(Invocation& invocation) {
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  ASSIGN_OR_RETURN(const std::vector<v1::Job> jobs, client->List());
-  return invocation.Print(invocation.arguments().json ? ToJson(jobs)
-                                                      : FormatJobList(jobs, absl::Now()));
+  // A program would take a part for the whole, so JSON is never cut short.
+  const bool all = invocation.arguments().all || invocation.arguments().json;
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, all ? client->List() : client->List(kListedJobs + 1));
+  if (invocation.arguments().json) return invocation.Print(ToJson(jobs));
+  if (all || std::ssize(jobs) <= kListedJobs)
+    return invocation.Print(FormatJobList(jobs, absl::Now()));
+
+  jobs.pop_back();
+  std::set<std::string> shown;
+  for (const v1::Job& job : jobs) shown.insert(job.id());
+  ASSIGN_OR_RETURN(
+      const std::vector<v1::Job> live,
+      client->List(std::numeric_limits<int>::max(), {v1::JOB_STATE_QUEUED, v1::JOB_STATE_RUNNING}));
+  std::ranges::copy_if(live, std::back_inserter(jobs),
+                       [&](const v1::Job& job) { return !shown.contains(job.id()); });
+  const absl::StatusOr<int> printed = invocation.Print(FormatJobList(jobs, absl::Now()));
+  invocation.console().Say("older jobs that have ended are left out; --all lists them too");
+  return printed;
 }
 
 absl::StatusOr<int> StatusCommand(Invocation& invocation) {

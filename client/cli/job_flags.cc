@@ -15,7 +15,6 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
-#include "base/code_fingerprint.h"
 #include "base/folder.h"
 #include "base/rpc/time.h"
 #include "base/spawn.h"
@@ -377,9 +376,6 @@ absl::StatusOr<JobRequest> MakeJobRequest(const std::vector<JobFlagValue>& flags
   if (reach == Reach::kNetwork) request.upload = !request.in_place;
   if (request.upload) return request;
   RETURN_IF_ERROR(RunInPlace(request));
-  if (reach == Reach::kSocket && request.spec.workdir().starts_with('/')) {
-    request.spec.set_code_fingerprint(CodeFingerprint(request.spec.workdir(), command));
-  }
   return request;
 }
 

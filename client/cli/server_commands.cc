@@ -93,13 +93,13 @@ absl::StatusOr<int> ServerStopCommand(Invocation& invocation, bool drain) {
   }
   RETURN_IF_ERROR(client.status());
   absl::StatusOr<v1::ServerInfo> server = (*client)->GetServer();
-  // An older server names no user.
-  const bool may_stop = server.ok() && (server->admin() || server->user().empty());
+  const bool may_stop = server.ok() && server->admin();
   if (may_stop && endpoint.network) console.Say("stopping the server at " + AddressOf(endpoint));
   if (may_stop && server->running_jobs() > 0) {
     const std::string running = Count(server->running_jobs(), "running job");
-    console.Say(drain ? absl::StrCat("waiting for ", running, " to end")
-                      : absl::StrCat("leaving ", running, " for the next server to adopt"));
+    console.Say(drain
+                    ? absl::StrCat("waiting for ", running, " to end; Ctrl-C lets jobs start again")
+                    : absl::StrCat("leaving ", running, " for the next server to adopt"));
   }
   const absl::Status stop = server.ok() ? (*client)->StopServer(*server, drain) : server.status();
   if (absl::IsUnavailable(stop) && !endpoint.network &&

@@ -1,20 +1,21 @@
 #include "scheduler/cluster/cluster_pool.h"
 
 #include <algorithm>
+#include <map>
+#include <set>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
-#include "scheduler/fair_share.h"
-#include "scheduler/host/placement.h"
 
 namespace trainshed::scheduler {
 namespace {
 
-// A budget cannot grow, so even a job that has always been tiny gets some slack.
-constexpr Bytes kSmallestBudget = MiB(128);
+// A pod's budget cannot grow, so even a job that has always been tiny gets some slack.
+constexpr Bytes kSmallestPodBudget = MiB(128);
 
 // Why the cluster's GPUs could never take the request. Else empty.
-std::string WhyNoGpu(const ClusterLimits& cluster, const GpuRequest& request) {
+std::string WhyNoClusterGpu(const ClusterLimits& cluster, const GpuRequest& request) {
   if (!cluster.gpu_kind) return "it asks for a GPU, and the server's --kube-gpus is none";
   const auto found = request.kinds.find(*cluster.gpu_kind);
   if (found == request.kinds.end()) {
@@ -27,106 +28,216 @@ std::string WhyNoGpu(const ClusterLimits& cluster, const GpuRequest& request) {
                       FormatSize(cluster.gpu_memory));
 }
 
-std::string WhyTooLarge(const ClusterLimits& cluster, const std::optional<Cap>& cap) {
-  if (!cap || cap->minimum <= cluster.max_memory) return "";
-  return absl::StrCat(Asks(*cap), " of host memory, and jobs can have at most ",
-                      FormatSize(cluster.max_memory), " (the server's --kube-max-memory)");
-}
-
-// `usual` is for a job of unknown size.
-Share Size(Share share, const MemoryDemand& demand, Bytes usual, Bytes most) {
-  const BudgetFloor& floor = demand.floor;
-  if (const std::optional<Cap>& cap = demand.cap) {
-    share.source = SourceOf(*cap);
-    share.budget = std::clamp(std::max(usual, floor.needed), cap->minimum, cap->preferred);
-  } else if (IsUnknown(demand)) {
+// A budget for good, since a pod keeps the size that it was made with. `usual` is for a job of
+// unknown size.
+Share FixedShare(Share share, const MemoryDemand& demand, Bytes usual, Bytes most) {
+  if (demand.cap) {
+    const BudgetRange range = CappedRange(demand);
+    share.source = range.source;
+    share.budget = std::clamp(std::min(usual, most), range.minimum, range.preferred);
+  } else if (demand.IsUnknown()) {
     share.source = BudgetSource::kFirstRun;
-    share.budget = usual;
+    share.budget = std::min(usual, most);
   } else {
     share.source = BudgetSource::kLearned;
-    share.budget = std::max({kSmallestBudget, floor.wanted, floor.needed,
-                             WithMargin(demand.similar_peak.value_or(0), share.kind)});
+    share.budget = std::min(std::max(kSmallestPodBudget, LearnedBudget(demand, share.kind)), most);
   }
-  share.budget = std::min(share.budget, most);
   return share;
 }
 
-Share SizeGpu(const State& state, const Job& job, int index) {
-  const ClusterLimits& cluster = state.config.cluster.value();
-  const DeviceKind kind = cluster.gpu_kind.value();
-  MemoryDemand demand = state.GpuDemand(job, kind);
-  // Nobody else could have the rest.
-  if (!cluster.shares_gpus || job.request.gpu.exclusive) {
-    demand.similar_peak.reset();
-    demand.floor = {};
+// Whether a node that could take `large` could take `small` too, and both do or do not have GPUs.
+bool IsNoLarger(const Job& small, const Attempt& large, int large_cpus) {
+  const Attempt& attempt = small.attempt.value();
+  if (attempt.gpus().empty() != large.gpus().empty() || small.request.cpus > large_cpus) {
+    return false;
   }
-  // Which GPU it gets is not known, so they go by their numbers in its container.
-  return Size({absl::StrCat("gpu-", index), kind}, demand, cluster.gpu_memory, cluster.gpu_memory);
+  return attempt.shares.size() <= large.shares.size() &&
+         std::equal(attempt.shares.begin(), attempt.shares.end(), large.shares.begin(),
+                    [](const Share& a, const Share& b) { return a.budget <= b.budget; });
 }
+
+class ClusterPool final : public Pool {
+ public:
+  ClusterPool(const State& state, const ClusterLimits& limits) : state_(state), limits_(limits) {}
+
+  absl::Status CheckFits(const Request& request) const override {
+    const GpuRequest& gpu = request.gpu;
+    const std::string no_gpu = WhyNoClusterGpu(limits_, gpu);
+    if (!no_gpu.empty() && gpu.insists && !gpu.fallback_cpu) return NeverFitsIf(no_gpu);
+    return NeverFitsIf(WhyOverMaxMemory(request.HostCap(/*has_gpu=*/no_gpu.empty())));
+  }
+
+  bool IsStarting() const override { return false; }
+  Holding Capacity() const override { return {.host = limits_.max_memory}; }
+
+  Holding NeedOf(const Entry& entry) const override {
+    const Attempt attempt = Size(entry.job).attempt;
+    if (attempt.shares.empty()) return {};
+    return {.gpus = static_cast<int>(attempt.gpus().size()), .host = attempt.host().budget};
+  }
+
+  // The server's own machine limits nothing.
+  void Observe(Observation observation) override {
+    const Placed* placed = std::get_if<Placed>(&observation);
+    const auto found = placed == nullptr ? state_.jobs.end() : state_.jobs.find(placed->job);
+    if (found != state_.jobs.end() && found->second.job.history.attempts == placed->attempt) {
+      pending_[found->second.job.request.owner].erase(placed->job);
+    }
+  }
+
+  std::unique_ptr<Round> BeginRound() override { return std::make_unique<Handover>(*this); }
+
+  void Open(Entry& entry) override {
+    reports_[entry.job.id] = {};
+    pending_[entry.job.request.owner].insert(entry.job.id);
+  }
+
+  bool Report(const Entry& entry, const UsageReported& report) override {
+    reports_[entry.job.id] = report;
+    return false;
+  }
+
+  Circumstances Review(const Entry& entry, Outcome& outcome) const override {
+    for (const GpuUsage& gpu : reports_.at(entry.job.id).gpus) {
+      outcome.gpu_peak = std::max({outcome.gpu_peak, gpu.peak, gpu.used});
+    }
+    return {state_.OwnerOf(entry.job).WithinQuota(limits_.max_memory),
+            {limits_.gpu_memory, limits_.gpu_memory}};
+  }
+
+  void Close(const Entry& entry, Cause /*cause*/, const Outcome& /*outcome*/) override {
+    reports_.erase(entry.job.id);
+    pending_[entry.job.request.owner].erase(entry.job.id);
+  }
+
+  void Adjust() override {}
+  absl::Time NextDeadline() const override { return absl::InfiniteFuture(); }
+
+  std::string ExplainShortage(const Entry& entry) const override {
+    if (entry.job.attempt) return "";
+    const Placement placement = Size(entry.job);
+    if (placement.attempt.shares.empty()) {
+      return "waiting for a larger cluster: " + placement.why_no_gpu;
+    }
+    if (!TooManyPending(entry.job, placement.attempt)) return "";
+    return absl::StrCat("waiting for room in the cluster: its owner has ",
+                        Count(limits_.max_pending, "pod"), " waiting for a node already");
+  }
+
+  // The nodes are not known, only what the pods have asked of them.
+  std::vector<DeviceView> Devices() const override {
+    DeviceView pods{.model = "all pods together"};
+    for (const auto& [number, entry] : state_.running) {
+      const DeviceView::Charge& charge = pods.tenants.emplace_back(DeviceView::Charge{
+          entry->job.id, entry->attempt().host().budget, reports_.at(entry->job.id).used});
+      pods.charged += std::max(charge.budget, charge.used);
+      pods.used += charge.used;
+    }
+    pods.total = pods.offered = std::max(limits_.max_memory, pods.charged);
+    return {pods};
+  }
+
+  std::vector<GpuView> GpusOf(const Entry& entry) const override {
+    const std::vector<GpuUsage>& reported = reports_.at(entry.job.id).gpus;
+    std::vector<GpuView> views;
+    for (const Share& share : entry.attempt().gpus()) {
+      const size_t index = views.size();
+      const GpuUsage usage = index < reported.size() ? reported[index] : GpuUsage();
+      views.push_back({.number = static_cast<int>(index),
+                       .total = limits_.gpu_memory,
+                       .used = usage.used,
+                       .peak = std::max(usage.peak, usage.used),
+                       .limits = {.room = share.budget, .ceiling = share.budget}});
+    }
+    return views;
+  }
+
+ private:
+  class Handover final : public Round {
+   public:
+    explicit Handover(const ClusterPool& pool) : pool_(pool) {}
+
+    bool HasRoom() const override { return true; }
+    std::optional<Placement> Place(const Entry& entry) override {
+      Placement placement = pool_.Size(entry.job);
+      if (placement.attempt.shares.empty() || pool_.TooManyPending(entry.job, placement.attempt)) {
+        return std::nullopt;
+      }
+      return placement;
+    }
+    // Which pod gets a node is for Kubernetes to say.
+    bool GatherFor(const Entry& /*entry*/) override { return false; }
+
+   private:
+    const ClusterPool& pool_;
+  };
+
+  std::string WhyOverMaxMemory(const std::optional<Cap>& cap) const {
+    return WhyTooLarge(cap, limits_.max_memory, "the server's --kube-max-memory");
+  }
+
+  // The attempt has no shares if the cluster could never take the job, and `why_no_gpu` says why.
+  Placement Size(const Job& job) const {
+    const GpuRequest& request = job.request.gpu;
+    Placement placement;
+    bool on_gpu = false;
+    if (job.history.fell_back) {
+      placement.why_no_gpu = kFellBack;
+    } else if (!request.kinds.empty() && (limits_.gpu_kind || request.insists)) {
+      placement.why_no_gpu = WhyNoClusterGpu(limits_, request);
+      on_gpu = placement.why_no_gpu.empty();
+      if (!on_gpu && request.insists && !request.fallback_cpu) return placement;
+    }
+    MemoryDemand host =
+        state_.HostDemand(job, on_gpu ? limits_.gpu_kind.value() : DeviceKind::kHost);
+    // What one notebook needed says little of the next, and a wrong guess costs its variables.
+    if (job.request.on_demand && host.similar_peak) {
+      host.floor.wanted = std::max(host.floor.wanted, limits_.first_memory);
+    }
+    if (std::string why = WhyOverMaxMemory(host.cap); !why.empty()) return {{}, std::move(why)};
+    std::vector<Share>& shares = placement.attempt.shares;
+    shares.push_back(FixedShare({}, host, limits_.first_memory,
+                                state_.OwnerOf(job).WithinQuota(limits_.max_memory)));
+    for (int index = 0; on_gpu && index < request.count; ++index) {
+      shares.push_back(SizeGpu(job, index));
+    }
+    return placement;
+  }
+
+  Share SizeGpu(const Job& job, int index) const {
+    const DeviceKind kind = limits_.gpu_kind.value();
+    MemoryDemand demand = state_.GpuDemand(job, kind);
+    // Nobody else could have the rest.
+    if (!limits_.shares_gpus || job.request.gpu.exclusive) {
+      demand.similar_peak.reset();
+      demand.floor = {};
+    }
+    // Which GPU it gets is not known, so they go by their numbers in its container.
+    return FixedShare({absl::StrCat("gpu-", index), kind}, demand, limits_.gpu_memory,
+                      limits_.gpu_memory);
+  }
+
+  // Pods that no node can take must not keep out another owner's, or smaller ones.
+  bool TooManyPending(const Job& job, const Attempt& attempt) const {
+    const auto pending = pending_.find(job.request.owner);
+    return pending != pending_.end() &&
+           std::ranges::count_if(pending->second, [&](JobId other) {
+             return IsNoLarger(state_.jobs.at(other).job, attempt, job.request.cpus);
+           }) >= limits_.max_pending;
+  }
+
+  const State& state_;
+  const ClusterLimits limits_;
+  // The latest of each live attempt.
+  std::map<JobId, UsageReported> reports_;
+  // By owner: the jobs whose attempts have no node yet.
+  std::map<std::string, std::set<JobId>> pending_;
+};
 
 }  // namespace
 
-Handover PlanHandover(const State& state, const Job& job) {
-  const ClusterLimits& cluster = state.config.cluster.value();
-  const GpuRequest& request = job.request.gpu;
-  Handover handover;
-  bool on_gpu = false;
-  if (job.history.fell_back) {
-    handover.why_not = "an earlier attempt could not use its GPU";
-  } else if (!request.kinds.empty() && (cluster.gpu_kind || request.insists)) {
-    handover.why_not = WhyNoGpu(cluster, request);
-    on_gpu = handover.why_not.empty();
-    if (!on_gpu && request.insists && !request.fallback_cpu) return handover;
-  }
-  MemoryDemand host = state.HostDemand(job, on_gpu ? cluster.gpu_kind.value() : DeviceKind::kHost);
-  // What one notebook needed says little of the next, and a wrong guess costs its variables.
-  if (job.request.on_demand && host.similar_peak) {
-    host.floor.wanted = std::max(host.floor.wanted, cluster.first_memory);
-  }
-  if (std::string why = WhyTooLarge(cluster, host.cap); !why.empty()) return {{}, std::move(why)};
-  handover.shares.push_back(Size({}, host, cluster.first_memory, cluster.max_memory));
-  for (int index = 0; on_gpu && index < request.count; ++index) {
-    handover.shares.push_back(SizeGpu(state, job, index));
-  }
-  return handover;
-}
-
-absl::Status CheckFitsCluster(const ClusterLimits& cluster, const Request& request) {
-  const GpuRequest& gpu = request.gpu;
-  std::string why = WhyNoGpu(cluster, gpu);
-  if (why.empty() || !gpu.insists || gpu.fallback_cpu) {
-    why = WhyTooLarge(cluster, request.HostCap(/*has_gpu=*/why.empty()));
-  }
-  return why.empty() ? absl::OkStatus() : NeverFits(why);
-}
-
-// Counted for each owner and kind, so that nobody's unschedulable pods keep out any others.
-bool TooManyPending(const State& state, const Job& job, const Handover& handover) {
-  const auto pending = std::ranges::count_if(state.running, [&](const auto& pair) {
-    const Entry& other = *pair.second;
-    return !other.placed && other.job.request.owner == job.request.owner &&
-           other.attempt().gpus().empty() == (handover.gpus() == 0);
-  });
-  return pending >= state.config.cluster.value().max_pending;
-}
-
-std::string ExplainClusterWait(const State& state, const Job& job) {
-  const Handover handover = PlanHandover(state, job);
-  if (handover.shares.empty()) return "waiting for a larger cluster: " + handover.why_not;
-  const std::string over_quota =
-      QuotaObstacle(state.owners.at(job.request.owner).quota, Holdings(state)[job.request.owner],
-                    handover.shares.front().budget, handover.gpus());
-  if (!over_quota.empty()) return "waiting within a quota: " + over_quota;
-  if (TooManyPending(state, job, handover)) {
-    return absl::StrCat("waiting for room in the cluster: its owner has ",
-                        Count(state.config.cluster.value().max_pending, "pod"),
-                        " waiting for a node already");
-  }
-  if (std::ssize(state.running) >= state.config.max_running) {
-    return absl::StrCat("waiting for a job to end: the server runs at most ",
-                        state.config.max_running, " at once");
-  }
-  return "waiting for its turn in the queue";
+PoolMaker ClusterPoolOf(const ClusterLimits& limits) {
+  return [limits](State& state) { return std::make_unique<ClusterPool>(state, limits); };
 }
 
 }  // namespace trainshed::scheduler

@@ -5,6 +5,8 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "scheduler/wait_reason.h"
 
 namespace trainshed::scheduler {
 namespace {
@@ -36,26 +38,59 @@ std::string Device::Name() const { return id_.substr(0, kShortIdSize); }
 
 std::string Device::Memory() const { return is_gpu() ? "memory on " + Name() : "host memory"; }
 
-const Tenant& Device::TenantOf(JobId job) const {
-  return tenants_.at(std::ranges::find(tenants_, job, &Tenant::id) - tenants_.begin());
+const Tenant& Device::TenantOf(JobId job) const { return *tenants_by_job_.at(job); }
+
+Tenant& Device::TenantOf(JobId job) { return *tenants_by_job_.at(job); }
+
+const Tenant* Device::FirstPaused() const {
+  for (const Tenant& tenant : tenants_) {
+    if (tenant.usage.paused_since && !tenant.attempt().stop) return &tenant;
+  }
+  return nullptr;
 }
 
-Tenant& Device::TenantOf(JobId job) {
-  return tenants_.at(std::ranges::find(tenants_, job, &Tenant::id) - tenants_.begin());
+std::string Device::DescribeHolders(JobId asker) const {
+  const Tenant* largest = nullptr;
+  int count = 0;
+  Bytes held = 0;
+  for (const Tenant& tenant : tenants_) {
+    if (tenant.id() == asker) continue;
+    const Bytes charge = ledger_.ChargeOf(tenant.id());
+    if (largest == nullptr || charge > ledger_.ChargeOf(largest->id())) largest = &tenant;
+    ++count;
+    held += charge;
+  }
+  std::vector<std::string> parts;
+  if (largest != nullptr) {
+    const std::string name = NameOf(largest->id());
+    parts.push_back(count == 1 ? absl::StrCat(name, " holds ", FormatSize(held))
+                               : absl::StrCat(count, " running jobs hold ", FormatSize(held),
+                                              ", most of all ", name));
+  }
+  if (unfreed_ > 0) parts.push_back(FormatSize(unfreed_) + " of an ended job is not free yet");
+  if (ledger_.Offered() < ledger_.Capacity() && ledger_.others() > unfreed_) {
+    parts.push_back(ledger_.DescribeOthers());
+  }
+  return absl::StrJoin(parts, "; ");
 }
 
-void Device::Open(Job* job, size_t share, bool bystander) {
-  Tenant& tenant =
-      tenants_.emplace_back(Tenant{.job = job, .index = share, .bystander = bystander});
+void Device::Open(Entry& entry, size_t share, bool bystander) {
+  Job& job = entry.job;
+  Tenant& tenant = tenants_.emplace_back(
+      Tenant{.entry = &entry,
+             .job = &job,
+             .index = share,
+             .profile_key = ProfileKeyOf(job, entry.attempt().shares.back().kind, kind_),
+             .bystander = bystander});
+  tenants_by_job_[job.id] = std::prev(tenants_.end());
   tenant.first_budget = tenant.share().budget;
   // A job that has run short of GPU memory before has shown that it does not make do with less.
-  tenant.usage.at_work = job->history.gpu.wanted > 0;
-  ledger_.SetBudget(job->id, tenant.first_budget);
+  tenant.usage.at_work = job.history.gpu.wanted > 0;
+  Recharge(tenant);
 }
 
-void Device::SetBudget(Tenant& tenant, Bytes budget) {
-  tenant.share().budget = budget;
-  ledger_.SetBudget(tenant.id(), budget);
+void Device::Recharge(const Tenant& tenant) {
+  ledger_.SetBudget(tenant.id(), tenant.share().budget);
 }
 
 void Device::Report(Tenant& tenant, Bytes used, Bytes peak, absl::Time now) {
@@ -97,7 +132,7 @@ void Device::Close(JobId job, Bytes peak, absl::Time now) {
     if (left > 0) last_close_ = now;
   }
   ledger_.Close(job);
-  std::erase_if(tenants_, [job](const Tenant& tenant) { return tenant.id() == job; });
+  tenants_.erase(tenants_by_job_.extract(job).mapped());
 }
 
 void Device::Measure(GpuReading reading, absl::Time now) {
@@ -137,7 +172,7 @@ Bytes Device::InferOthers(const GpuReading& reading, Bytes used) {
   Bytes unexplained = used;
   // Memory that may well be a job's, and is charged to it already.
   Bytes doubtful = 0;
-  // Of the budgets of the jobs whose use the driver gives.
+  // What the jobs whose use the driver gives have left of their budgets.
   Bytes unused = 0;
   bool exact = true;
   for (const Tenant& tenant : tenants_) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <list>
 #include <map>
 #include <optional>
 #include <set>
@@ -11,54 +12,16 @@
 #include "absl/time/time.h"
 #include "scheduler/host/ledger.h"
 #include "scheduler/job.h"
+#include "scheduler/readings.h"
+#include "scheduler/state.h"
 
 namespace trainshed::scheduler {
 
-// One measurement of a GPU, from outside the jobs.
-struct GpuReading {
-  std::string id;
-  DeviceKind kind = DeviceKind::kCuda;
-  // What CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES calls it.
-  int number = 0;
-  DeviceLimits limits;
-  bool display = false;
-  // How many jobs may compute on it at once. Unset: as many as fit.
-  std::optional<int> max_jobs;
-  // When the reading began, on the scheduler's clock.
-  absl::Time taken;
-  // Why it cannot be used, or empty.
-  std::string trouble;
-  std::optional<Bytes> used;
-  std::optional<int> utilization_percent;
-  // What the driver attributes to each job's processes.
-  std::map<JobId, Bytes> jobs;
-  // How many processes of each job it lists.
-  std::map<JobId, int> processes;
-  // The jobs that are computing. Unset: the driver does not say whose the load is.
-  std::optional<std::set<JobId>> computing;
-  // What it attributes to processes that are known to be other programs.
-  Bytes known_others = 0;
-  // What it still attributes to processes that have ended, whose owners can no longer be told.
-  Bytes ended = 0;
-  // The driver accounts for every process, so a job that is not in `jobs` holds nothing.
-  bool itemized = false;
-  // As in Reading.
-  std::string largest_holder;
-};
-
-// How far the server has got in finding the machine's GPUs.
-struct GpuSearch {
-  // A driver is installed, and has yet to give its first answer.
-  bool pending = false;
-  // Why the machine's GPUs, or some of them, are not among those that were found. Else empty.
-  std::string trouble;
-};
-
 // What has been seen of one share of a live attempt. A new scheduler learns it again.
 struct Usage {
-  // By the worker.
+  // What is in use, as the worker says.
   Bytes reported = 0;
-  // By the driver. Unset: it does not say.
+  // What is in use, as the GPU's driver says. Unset: it does not say.
   std::optional<Bytes> measured;
   // On a GPU it is the worker's latest figure, which falls when a trial is given back.
   Bytes peak = 0;
@@ -67,6 +30,8 @@ struct Usage {
   absl::Time plateau_since = absl::InfiniteFuture();
   bool settled = false;
   std::optional<absl::Time> paused_since;
+  // It has come to the edge of a host budget, so its peak is no mere quiet start.
+  bool outgrew = false;
 
   // The rest is for GPUs. The first two are as in GpuUsage.
   Bytes wanted = 0;
@@ -81,9 +46,12 @@ struct Usage {
 
 // A live attempt on a device. It points into the scheduler's state.
 struct Tenant {
+  Entry* entry = nullptr;
   Job* job = nullptr;
-  // In Attempt::shares.
+  // Its place in Attempt::shares.
   size_t index = 0;
+  // As from ProfileKeyOf, for this device's memory.
+  std::string profile_key;
   Usage usage;
   // Its budget when this scheduler first saw it.
   Bytes first_budget = 0;
@@ -95,12 +63,20 @@ struct Tenant {
   Share& share() const { return attempt().shares[index]; }
   // The most that it is known to need.
   Bytes Need() const { return std::max({usage.peak, usage.reported, usage.measured.value_or(0)}); }
+  // Whether its budget may still change.
+  bool Resizable() const { return MayGrow(share().source) && !attempt().stop; }
+  // Whether its peak has risen within the last `period`.
+  bool RoseWithin(absl::Duration period, absl::Time now) const {
+    return usage.plateau_since > now - period;
+  }
 };
 
-// Host memory or a GPU: its account, who is on it, and whether it is fit for more.
+// Host memory or a GPU: its ledger, who is on it, and whether it is fit for more.
 class Device {
  public:
   Device(std::string id, DeviceKind kind, DeviceLimits limits);
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
 
   const std::string& id() const { return id_; }
   DeviceKind kind() const { return kind_; }
@@ -112,14 +88,20 @@ class Device {
 
   const Ledger& ledger() const { return ledger_; }
   // Oldest attempt first.
-  const std::vector<Tenant>& tenants() const { return tenants_; }
-  std::vector<Tenant>& tenants() { return tenants_; }
+  const std::list<Tenant>& tenants() const { return tenants_; }
+  std::list<Tenant>& tenants() { return tenants_; }
   const Tenant& TenantOf(JobId job) const;
   Tenant& TenantOf(JobId job);
 
-  // `job` must stay where it is until Close.
-  void Open(Job* job, size_t share, bool bystander);
-  void SetBudget(Tenant& tenant, Bytes budget);
+  // The oldest attempt that waits for more of the device and is not being stopped, if any.
+  const Tenant* FirstPaused() const;
+  // Who else has the memory, such as "job 3 holds 2 GiB; other programs hold 1 GiB". May be empty.
+  std::string DescribeHolders(JobId asker) const;
+
+  // `entry` must stay where it is until Close.
+  void Open(Entry& entry, size_t share, bool bystander);
+  // Takes in the budget that the tenant's share now has.
+  void Recharge(const Tenant& tenant);
   void Report(Tenant& tenant, Bytes used, Bytes peak, absl::Time now);
   // A GPU's memory stays unavailable until a later reading shows that it is free.
   void Close(JobId job, Bytes peak, absl::Time now);
@@ -129,7 +111,7 @@ class Device {
 
   // The rest is for GPUs.
 
-  // The latest. Before the first, the GPU is out of service.
+  // The latest reading. Before the first, the GPU is out of service.
   const GpuReading& reading() const { return reading_; }
   // The part of the ledger's `others` that ended attempts seem to hold still.
   Bytes unfreed() const { return unfreed_; }
@@ -157,7 +139,8 @@ class Device {
   std::string id_;
   DeviceKind kind_;
   Ledger ledger_;
-  std::vector<Tenant> tenants_;
+  std::list<Tenant> tenants_;
+  std::map<JobId, std::list<Tenant>::iterator> tenants_by_job_;
 
   GpuReading reading_;
   Bytes unfreed_ = 0;

@@ -1,31 +1,18 @@
 #pragma once
 
-#include <limits>
+#include <algorithm>
 #include <map>
 #include <string>
 
 #include "base/units.h"
 #include "scheduler/job.h"
+#include "scheduler/readings.h"
 
 namespace trainshed::scheduler {
 
-struct DeviceLimits {
-  Bytes total = 0;
-  // Never given to jobs.
-  Bytes headroom = 0;
-  // The operator's cap on all jobs together.
-  Bytes limit = std::numeric_limits<Bytes>::max();
-};
-
-// One measurement of a device.
-struct Reading {
-  Bytes available = 0;
-  // The other program that holds most, such as "firefox (pid 12, 9 GiB)". Empty if unknown.
-  std::string largest_holder;
-};
-
-// The account of one device's memory. An attempt is charged the larger of its budget and its use:
-// free memory alone misleads, since jobs allocate late. It can be rebuilt from the live attempts.
+// The bookkeeping of one device's memory. An attempt is charged the larger of its budget and its
+// use: free memory alone misleads, since jobs allocate late. It can be rebuilt from the live
+// attempts.
 class Ledger {
  public:
   explicit Ledger(DeviceLimits limits) : limits_(limits), reading_{.available = limits.total} {}

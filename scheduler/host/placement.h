@@ -1,12 +1,13 @@
 // Which GPUs a job could run on, and which of them it had best take.
 #pragma once
 
+#include <map>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
-#include "scheduler/state.h"
+#include "scheduler/host/host.h"
+#include "scheduler/recovery.h"
 
 namespace trainshed::scheduler {
 
@@ -19,13 +20,13 @@ enum class Obstacle {
   kExclusive,
   kTooManyJobs,
   kSaturated,
-  // Memory that comes free belongs to a paused attempt first.
+  // A paused attempt is about to get what it waits for, and needs the free memory too.
   kPausedTenant,
 };
 
 // A GPU that is in service and large enough for the job.
 struct Candidate {
-  // In State::devices.
+  // In Host::devices.
   size_t device = 0;
   BudgetRange range;
   Obstacle obstacle = Obstacle::kNone;
@@ -40,16 +41,16 @@ struct Route {
   std::string why_not;
 };
 
-Route RouteOf(const State& state, const Job& job);
+Route RouteOf(const Host& host, const Entry& entry);
 
 // The first candidates of one kind that `accept` takes: as many as the job needs, or none.
 template <typename Predicate>
-std::vector<Candidate> Choose(const State& state, const Job& job,
+std::vector<Candidate> Choose(const Host& host, const Job& job,
                               const std::vector<Candidate>& candidates, Predicate accept) {
   std::map<DeviceKind, std::vector<Candidate>> by_kind;
   for (const Candidate& candidate : candidates) {
     if (!accept(candidate)) continue;
-    std::vector<Candidate>& chosen = by_kind[state.devices[candidate.device].kind()];
+    std::vector<Candidate>& chosen = by_kind[host.devices[candidate.device].kind()];
     chosen.push_back(candidate);
     if (std::ssize(chosen) == job.request.gpu.count) return chosen;
   }
@@ -58,24 +59,14 @@ std::vector<Candidate> Choose(const State& state, const Job& job,
 
 // A script may name one of its GPUs by the machine's number, or by its place in the job's list.
 // This orders the list so that a number which could be either means the same GPU both ways.
-void PutInJobOrder(const State& state, std::vector<Candidate>& gpus);
+void PutInJobOrder(const Host& host, std::vector<Candidate>& gpus);
 
-// The host budget of an attempt on `gpus`, which may be none.
-BudgetRange HostRangeBeside(const State& state, const Job& job, const std::vector<Candidate>& gpus);
+// The kind of device that computes for an attempt on `gpus`, which may be none.
+DeviceKind ProcessorOf(const Host& host, const std::vector<Candidate>& gpus);
 
-// The most that each of the job's GPUs could give it.
-struct GpuCeiling {
-  // If no other program held anything.
-  Bytes capacity = 0;
-  Bytes offered = 0;
-};
-GpuCeiling CeilingFor(const State& state, const GpuRequest& request);
-
-// "it asks for 4 GiB", or "it needs 4 GiB" if the cap was planned.
-std::string Asks(const Cap& cap);
-absl::Status NeverFits(std::string_view why);
+GpuCeiling CeilingFor(const Host& host, const GpuRequest& request);
 
 // FAILED_PRECONDITION, with the numbers, for a request that could never start.
-absl::Status CheckFits(const State& state, const Request& request);
+absl::Status CheckFitsHost(const Host& host, const Request& request);
 
 }  // namespace trainshed::scheduler

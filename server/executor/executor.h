@@ -8,12 +8,10 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/rpc/results.h"
 #include "server/store/ids.h"
 #include "trainshed/v1/job_service.pb.h"
-
-namespace trainshed::v1 {
-class AttemptResult;
-}
+#include "trainshed/v1/worker_service.pb.h"
 
 namespace trainshed::server {
 
@@ -25,15 +23,14 @@ class Executor {
   class Listener {
    public:
     virtual ~Listener() = default;
-    // It is proven that no process of the attempt is left. `detail` says how its worker went.
-    virtual void OnGone(AttemptId attempt, std::string detail) = 0;
-    // The same from a cluster, with its own account of the end. That has evidence only if the
-    // cluster saw something amiss.
-    virtual void OnEnded(AttemptId attempt, v1::AttemptResult account) = 0;
-    // A cluster has given the attempt a node. Each executor says so once.
-    virtual void OnPlaced(AttemptId attempt, std::string node) = 0;
+    // It is proven that no process of the worker or its command is left. `seen` is the end as the
+    // executor saw it, for a worker that left no result. It has evidence only if the executor saw
+    // something amiss, and may then correct a result.
+    virtual void OnEnded(WorkerId worker, v1::AttemptResult seen) = 0;
+    // A cluster has given the worker a node. Each executor says so once.
+    virtual void OnPlaced(WorkerId worker, std::string node) = 0;
     // Why the worker cannot start yet. Empty once it has.
-    virtual void OnStalled(AttemptId attempt, std::string reason) = 0;
+    virtual void OnStalled(WorkerId worker, std::string reason) = 0;
   };
 
   virtual ~Executor() = default;
@@ -45,18 +42,23 @@ class Executor {
   // Why the job could not run, if that can be told before it queues.
   virtual absl::Status Check(const std::string& owner, const v1::JobSpec& spec) const = 0;
 
-  // Starts the attempt's worker, or adopts the one that it has. OnGone follows, once. It is the
-  // last of `job`'s attempts.
-  virtual void Start(AttemptId attempt, const v1::Job& job, std::string credential) = 0;
-  // Kills every process of a started attempt, without its worker's help.
-  virtual void Stop(AttemptId attempt) = 0;
-  // Stops the attempt if need be, and drops all that is kept of it. No OnGone follows.
-  virtual void Release(AttemptId attempt) = 0;
-  // The attempts that were started, by any executor, and not released.
-  virtual absl::StatusOr<std::vector<AttemptId>> List() const = 0;
+  // Starts a worker of the last of `job`'s attempts, or adopts it. `node` is where it was placed,
+  // if it has been. OnEnded follows, once.
+  virtual void Start(WorkerId worker, const v1::Job& job, const std::string& node,
+                     std::string credential) = 0;
+  // Whether a worker that has been started is sure to come and take its orders soon.
+  virtual bool StartsPromptly() const = 0;
+  // Adds what a worker must know of where it runs.
+  virtual void Complete(v1::ClaimAttemptResponse& response) const = 0;
+  // Kills every process of a started worker and its command, without that worker's help.
+  virtual void Stop(WorkerId worker) = 0;
+  // Stops the worker if need be, and drops all that is kept of it. No OnEnded follows.
+  virtual void Release(WorkerId worker) = 0;
+  // The workers that were started, by any executor, and not released.
+  virtual absl::StatusOr<std::vector<WorkerId>> List() const = 0;
 
-  // The attempt of each of this machine's `processes` that is part of one.
-  virtual std::map<pid_t, AttemptId> Locate(const std::vector<pid_t>& processes) const = 0;
+  // The worker that each of this machine's `processes` belongs to, if any.
+  virtual std::map<pid_t, WorkerId> Locate(const std::vector<pid_t>& processes) const = 0;
 
   virtual std::vector<v1::Protection> Protections() const = 0;
 };

@@ -6,4 +6,4 @@ trainshed_library(server_jobs
   SOURCES code_snapshot.cc coordinator.cc coordinator_attempts.cc device_views.cc intake.cc
           janitor.cc job_files.cc job_files_inherited.cc likeness.cc live_jobs.cc log_cursor.cc
           records.cc resume.cc spec.cc
-  DEPS server_machine server_planner absl::overload)
+  DEPS server_machine server_planner absl::overload re2::re2)

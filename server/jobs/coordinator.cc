@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/jobs/device_views.h"
+#include "server/jobs/likeness.h"
 #include "server/jobs/records.h"
 #include "server/jobs/spec.h"
 #include "server/users/credentials.h"
@@ -31,11 +32,11 @@ absl::Status CheckDeadline(absl::Time deadline) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Recover(Parts parts, Hooks hooks,
-                                                                  const scheduler::Config& config,
-                                                                  int max_queued) {
+absl::StatusOr<std::unique_ptr<Coordinator>> Coordinator::Recover(
+    Parts parts, Hooks hooks, const scheduler::Config& config,
+    const scheduler::PoolMaker& make_pool, int max_queued) {
   std::unique_ptr<Coordinator> coordinator(new Coordinator(parts, std::move(hooks), max_queued));
-  RETURN_IF_ERROR(coordinator->Load(config));
+  RETURN_IF_ERROR(coordinator->Load(config, make_pool));
   // Nothing may be decided before the GPUs are known, or their jobs would go to the CPU.
   coordinator->OnGpusMeasured(parts.gpus->Latest());
   parts.gpus->Listen(std::bind_front(&Coordinator::OnGpusMeasured, coordinator.get()));
@@ -61,12 +62,13 @@ Coordinator::~Coordinator() {
   parts_.executor->Close();
 }
 
-absl::Status Coordinator::Load(const scheduler::Config& config) {
+absl::Status Coordinator::Load(const scheduler::Config& config,
+                               const scheduler::PoolMaker& make_pool) {
   const absl::MutexLock lock(mutex_);
   ASSIGN_OR_RETURN(const JobId last_id, parts_.store->LastJobId());
   ASSIGN_OR_RETURN(std::vector<JobRecord> records, parts_.store->LiveJobs());
   ASSIGN_OR_RETURN(const auto stored_profiles, parts_.store->Profiles());
-  ASSIGN_OR_RETURN(const std::vector<AttemptId> started, parts_.executor->List());
+  ASSIGN_OR_RETURN(const std::vector<WorkerId> started, parts_.executor->List());
   last_id_ = static_cast<int64_t>(last_id);
 
   std::ranges::stable_sort(records, {}, [](const JobRecord& record) {
@@ -79,12 +81,13 @@ absl::Status Coordinator::Load(const scheduler::Config& config) {
     live_.Add(std::move(record));
     Act(jobs.back().id);
   }
-  for (const AttemptId attempt : started) {
-    if (!FindAttempt(attempt).ok()) parts_.executor->Release(attempt);
+  for (const WorkerId worker : started) {
+    if (!FindAttempt(worker.attempt).ok()) parts_.executor->Release(worker);
   }
   std::vector<scheduler::Profile> profiles;
   std::ranges::transform(stored_profiles, std::back_inserter(profiles), FromRecord);
-  scheduler_.emplace(config, std::move(jobs), std::move(profiles), MonotonicNow());
+  scheduler_.emplace(config, make_pool, std::move(jobs), std::move(profiles), MonotonicNow());
+  headroom_ = scheduler_->Devices().front().headroom;
   return absl::OkStatus();
 }
 
@@ -98,9 +101,8 @@ absl::StatusOr<v1::Job> Coordinator::Submit(const Submission& submission) {
   const JobId id{last_id_ + 1};
   JobRecord record =
       NewRecord(id, submission.owner, submission.spec, submission.idempotency_key, absl::Now());
-  Store::Batch batch;
-  batch.AddJob(record, submission.spec);
-  RETURN_IF_ERROR(parts_.store->Commit(batch));
+  record.set_profile_key(ProfileKey(submission.owner, submission.spec, submission.sources));
+  RETURN_IF_ERROR(parts_.store->AddJob(record, submission.spec));
   ++last_id_;
   hooks_.stored(record);
   Step({scheduler::Submitted{ToSchedulerJob(live_.Add(std::move(record)).record)}});
@@ -161,32 +163,55 @@ absl::StatusOr<v1::Job> Coordinator::View(JobId id) const {
   job.set_wait_reason(WaitReason(id, *live));
   if (live->running) {
     v1::Attempt& attempt = *job.mutable_attempts()->rbegin();
-    attempt = Measured(id, *live, std::move(attempt));
+    attempt = Measured(*live, /*rank=*/0, std::move(attempt));
   }
   return job;
 }
 
-v1::Attempt Coordinator::Measured(JobId id, const LiveJob& job, v1::Attempt attempt) const {
-  attempt.set_host_bytes(job.running.value().usage.host_bytes());
-  attempt.set_peak_host_bytes(job.running.value().usage.peak_host_bytes());
-  *attempt.mutable_warnings() = job.running.value().usage.warnings();
-  AddGpuUse(*scheduler_, id, attempt);
+v1::Attempt Coordinator::Measured(const LiveJob& job, int rank, v1::Attempt attempt) const {
+  const v1::AttendRequest& usage = job.running.value().workers.at(rank).usage;
+  attempt.set_host_bytes(usage.host_bytes());
+  attempt.set_peak_host_bytes(usage.peak_host_bytes());
+  *attempt.mutable_warnings() = usage.warnings();
+  AddGpuUse(scheduler_->GpusOf(JobId{job.record.id()}), attempt);
   return attempt;
-}
-
-void Coordinator::KeepResult(JobId id, const LiveJob& job, v1::AttemptResult result) {
-  KeepHighestPeaks(Measured(id, job, *job.record.job().attempts().rbegin()), result);
-  *live_.Change(id).mutable_live()->mutable_result() = std::move(result);
 }
 
 std::string Coordinator::WaitReason(JobId id, const LiveJob& job) const {
   if (live_.IsAhead(id)) return absl::StrCat("waiting for the store: ", live_.error().message());
-  if (job.running && !job.running->stall.empty()) return job.running->stall;
-  if (job.running && MonotonicNow() - job.running->last_heard > 2 * kSilence) {
-    return "waiting for its worker, which is alive but silent; a cancel would end it";
+  for (int rank = 0; rank < job.record.live().workers_size(); ++rank) {
+    if (job.record.live().workers(rank).gone()) continue;
+    const LiveJob::Worker& worker = job.running.value().workers[rank];
+    if (!worker.stall.empty()) return worker.stall;
+    if (MonotonicNow() - worker.last_heard > 2 * kSilence) {
+      return "waiting for its worker, which is alive but silent; a cancel would end it";
+    }
+    if (!worker.usage.activity().empty()) return worker.usage.activity();
   }
-  if (job.running && !job.running->usage.activity().empty()) return job.running->usage.activity();
   return scheduler_->WaitReason(id);
+}
+
+std::vector<JobId> Coordinator::ListLive(std::optional<std::string_view> owner, bool queued,
+                                         bool running, JobId newest, size_t limit) const {
+  const absl::MutexLock lock(mutex_);
+  std::vector<JobId> ids;
+  const auto consider = [&](JobId id, const LiveJob& job) {
+    if ((!owner || job.record.job().owner() == *owner) && (job.running ? running : queued)) {
+      ids.push_back(id);
+    }
+  };
+  if (queued) {
+    for (auto at = std::reverse_iterator(live_.all().upper_bound(newest));
+         at != live_.all().rend() && ids.size() < limit; ++at) {
+      consider(at->first, at->second);
+    }
+    return ids;
+  }
+  for (auto at = std::reverse_iterator(running_.upper_bound(newest));
+       at != running_.rend() && ids.size() < limit; ++at) {
+    consider(*at, *live_.Find(*at));
+  }
+  return ids;
 }
 
 absl::StatusOr<v1::Job> Coordinator::Cancel(JobId id, bool force, absl::Time deadline) {
@@ -244,6 +269,7 @@ absl::StatusOr<JobRecord> Coordinator::Remove(JobId id, bool force, absl::Time d
   Store::Batch batch;
   batch.RemoveJob(record);
   RETURN_IF_ERROR(live_.CommitUrgently(batch));
+  parts_.store->DropEnvironment(record);
   hooks_.changed(id);
   return record;
 }
@@ -283,9 +309,34 @@ absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
   return 0;
 }
 
-void Coordinator::Drain() {
+void Coordinator::Interrupt(JobId id) {
   const absl::MutexLock lock(mutex_);
-  Step({scheduler::DrainRequested{}});
+  LiveJob* job = live_.Find(id);
+  if (job == nullptr || !job->running || !job->record.job().spec().retry().on_demand()) return;
+  // By the clock, so that it differs from any that an earlier server sent.
+  job->running->interrupts = absl::GetCurrentTimeNanos();
+  hooks_.changed(id);
+}
+
+void Coordinator::BeginDrain() {
+  const absl::MutexLock lock(mutex_);
+  ++drains_;
+  Step({scheduler::DrainChanged{true}});
+}
+
+void Coordinator::EndDrain() {
+  const absl::MutexLock lock(mutex_);
+  if (--drains_ == 0 && !drained_) Step({scheduler::DrainChanged{false}});
+}
+
+bool Coordinator::AwaitDrained(absl::Duration timeout) const {
+  const absl::MutexLock lock(mutex_);
+  return mutex_.AwaitWithTimeout(absl::Condition(&drained_), timeout);
+}
+
+void Coordinator::ReleaseDrains() {
+  const absl::MutexLock lock(mutex_);
+  drained_ = true;
 }
 
 void Coordinator::SetQuota(std::string owner, const scheduler::Quota& quota) {
@@ -296,14 +347,18 @@ void Coordinator::SetQuota(std::string owner, const scheduler::Quota& quota) {
 Coordinator::Overview Coordinator::Summarize() {
   const absl::MutexLock lock(mutex_);
   Step({});
-  return {DescribeDevices(*scheduler_), scheduler_->host().Capacity(), scheduler_->queued_count(),
-          scheduler_->running_count(), scheduler_->draining()};
+  Overview overview{.host_capacity = scheduler_->HostCapacity(),
+                    .queued = scheduler_->queued_count(),
+                    .running = scheduler_->running_count(),
+                    .draining = scheduler_->draining()};
+  std::ranges::transform(scheduler_->Devices(), std::back_inserter(overview.devices),
+                         DescribeDevice);
+  return overview;
 }
 
 void Coordinator::Step(std::vector<scheduler::Event> events) {
   absl::StatusOr<scheduler::Reading> reading = parts_.probe->Read();
-  if (reading.ok() && reading->available < scheduler_->host().limits().headroom) {
-    // A job may be about to be stopped, and its user told who is to blame.
+  if (reading.ok() && reading->available < headroom_) {
     parts_.probe->FindHolders(kTick);
     reading = parts_.probe->Read();
   }
@@ -315,7 +370,10 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
   CommitAndAct();
   AnnounceGpuLimits();
   parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
-  if (scheduler_->draining() && running_.empty() && live_.error().ok()) hooks_.drained();
+  if (scheduler_->draining() && running_.empty() && live_.error().ok()) {
+    drained_ = true;
+    hooks_.drained();
+  }
   if (const absl::Time tick = NextTick(); tick < next_tick_) {
     next_tick_ = tick;
     doorbell_.Ring();
@@ -335,7 +393,8 @@ void Coordinator::OnGpusMeasured(GpuInventory::Readings readings) {
 
 void Coordinator::AnnounceGpuLimits() {
   for (const JobId id : running_) {
-    const std::vector<scheduler::GpuLimits> latest = scheduler_->GpuLimitsOf(id);
+    std::vector<scheduler::GpuLimits> latest;
+    for (const scheduler::GpuView& gpu : scheduler_->GpusOf(id)) latest.push_back(gpu.limits);
     if (std::exchange(live_.Find(id)->running.value().gpu_limits, latest) != latest)
       hooks_.changed(id);
   }
@@ -353,7 +412,9 @@ void Coordinator::Act(JobId id) {
   const JobRecord& record = job.record;
   hooks_.stored(record);
   if (job.running && (!record.has_live() || LiveAttemptOf(record).number != job.running->number)) {
-    parts_.executor->Release({id, job.running->number});
+    for (int rank = 0; rank < std::ssize(job.running->workers); ++rank) {
+      parts_.executor->Release({{id, job.running->number}, rank});
+    }
     job.running.reset();
     running_.erase(id);
   }
@@ -365,19 +426,26 @@ void Coordinator::Act(JobId id) {
   if (!record.has_live()) return;
 
   const absl::Time now = MonotonicNow();
+  const store::v1::LiveAttempt& live = record.live();
   if (!job.running) {
-    const AttemptId attempt = LiveAttemptOf(record);
-    parts_.executor->Start(attempt, record.job(),
-                           WorkerCredentials(parts_.store->identity().secret()).Issue(attempt));
-    job.running = {.number = attempt.number, .last_heard = now};
+    job.running = {.number = LiveAttemptOf(record).number};
+    job.running->workers.resize(live.workers_size(), {.last_heard = now});
     running_.insert(id);
+    const WorkerCredentials credentials(parts_.store->identity().secret());
+    for (WorkerId worker{LiveAttemptOf(record)}; worker.rank < live.workers_size(); ++worker.rank) {
+      const store::v1::LiveWorker& stored = live.workers(worker.rank);
+      if (stored.gone()) continue;
+      parts_.executor->Start(worker, record.job(), stored.node(), credentials.Issue(worker));
+    }
   }
   job.running->orders = OrdersOf(record);
-  if (record.live().has_stop() || record.live().has_result()) {
-    const bool has_grace = record.live().stop().graceful() && !record.live().has_result();
-    job.running->should_end =
-        std::min(job.running->should_end,
-                 has_grace ? now + FromProto(record.job().spec().stop_grace()) : now);
+  for (int rank = 0; rank < live.workers_size(); ++rank) {
+    const bool has_result = live.workers(rank).has_result();
+    if (!live.has_stop() && !has_result) continue;
+    const bool has_grace = live.stop().graceful() && !has_result;
+    absl::Time& should_end = job.running->workers[rank].should_end;
+    should_end =
+        std::min(should_end, has_grace ? now + FromProto(record.job().spec().stop_grace()) : now);
   }
 }
 
@@ -385,10 +453,16 @@ void Coordinator::KillSilentWorkers() {
   const absl::Time now = MonotonicNow();
   for (const JobId id : running_) {
     LiveJob::Running& running = live_.Find(id)->running.value();
-    if (now < running.should_end || now < running.last_heard + kSilence) continue;
-    LOG(WARNING) << "killing the silent worker of attempt " << ToString({id, running.number});
-    parts_.executor->Stop({id, running.number});
-    running.last_heard = now;
+    for (WorkerId worker{{id, running.number}}; worker.rank < std::ssize(running.workers);
+         ++worker.rank) {
+      LiveJob::Worker& seen = running.workers[worker.rank];
+      if (now < seen.should_end || now < seen.last_heard + kSilence || !FindWorker(worker).ok()) {
+        continue;
+      }
+      LOG(WARNING) << "killing the silent worker of attempt " << ToString(worker);
+      parts_.executor->Stop(worker);
+      seen.last_heard = now;
+    }
   }
 }
 
@@ -406,7 +480,7 @@ void Coordinator::KeepTime() {
       if (closing_) return;
       if (MonotonicNow() >= next_tick_) {
         Step({});
-        if (scheduler_->cluster()) EndUnclaimedAttempts();
+        if (!parts_.executor->StartsPromptly()) EndUnclaimedWorkers();
         KillSilentWorkers();
         next_tick_ = NextTick();
       }

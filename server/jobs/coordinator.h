@@ -5,6 +5,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
@@ -49,10 +50,12 @@ class Coordinator final : public Executor::Listener {
     v1::JobSpec spec;
     std::string idempotency_key;
     absl::Time deadline = absl::InfiniteFuture();
+    // A digest of its source files, by which similar jobs are known. May be empty.
+    std::string sources;
   };
 
   struct Overview {
-    // As from DescribeDevices.
+    // As from DescribeDevice.
     std::vector<v1::Device> devices;
     Bytes host_capacity = 0;
     int64_t queued = 0;
@@ -63,6 +66,7 @@ class Coordinator final : public Executor::Listener {
   // Takes over the stored jobs, and adopts, starts or clears away each one's worker.
   static absl::StatusOr<std::unique_ptr<Coordinator>> Recover(Parts parts, Hooks hooks,
                                                               const scheduler::Config& config,
+                                                              const scheduler::PoolMaker& make_pool,
                                                               int max_queued);
   // Leaves running attempts running.
   ~Coordinator() override;
@@ -82,40 +86,54 @@ class Coordinator final : public Executor::Listener {
   // For a client that wants to reach `wanted`, or any attempt if its number is 0. Returns the
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
   absl::StatusOr<int> Wake(AttemptId wanted);
-  void Drain();
+  void Interrupt(JobId id);
+  // The live jobs from `newest` down, at most `limit`: one owner's, or everyone's.
+  std::vector<JobId> ListLive(std::optional<std::string_view> owner, bool queued, bool running,
+                              JobId newest, size_t limit) const;
+
+  // No attempt starts while any drain lasts.
+  void BeginDrain();
+  void EndDrain();
+  // Whether, within `timeout`, the last attempt has ended or ReleaseDrains has been called. The
+  // drain must then not be ended.
+  bool AwaitDrained(absl::Duration timeout) const;
+  // For a server that is about to exit.
+  void ReleaseDrains();
+
   void SetQuota(std::string owner, const scheduler::Quota& quota);
   // From a fresh reading.
   Overview Summarize();
 
-  // For workers, as in worker_service.proto. PERMISSION_DENIED unless the attempt is alive.
-  absl::StatusOr<std::string> OwnerOf(AttemptId attempt) const;
-  absl::StatusOr<v1::ClaimAttemptResponse> Claim(AttemptId attempt, const std::string& claimant);
-  absl::StatusOr<v1::AttendResponse> Orders(AttemptId attempt) const;
-  void ReportUsage(AttemptId attempt, const v1::AttendRequest& usage);
-  absl::Status ReportResult(AttemptId attempt, const v1::AttemptResult& result);
+  // For workers, as in worker_service.proto. PERMISSION_DENIED unless the worker is alive.
+  absl::StatusOr<std::string> OwnerOf(WorkerId worker) const;
+  absl::StatusOr<v1::ClaimAttemptResponse> Claim(WorkerId worker, const std::string& claimant);
+  absl::StatusOr<v1::AttendResponse> Orders(WorkerId worker) const;
+  void ReportUsage(WorkerId worker, const v1::AttendRequest& usage);
+  absl::Status ReportResult(WorkerId worker, const v1::AttemptResult& result);
 
-  void OnGone(AttemptId attempt, std::string detail) override;
-  void OnEnded(AttemptId attempt, v1::AttemptResult account) override;
-  void OnPlaced(AttemptId attempt, std::string node) override;
-  void OnStalled(AttemptId attempt, std::string reason) override;
+  void OnEnded(WorkerId worker, v1::AttemptResult seen) override;
+  void OnPlaced(WorkerId worker, std::string node) override;
+  void OnStalled(WorkerId worker, std::string reason) override;
 
  private:
   Coordinator(Parts parts, Hooks hooks, int max_queued);
 
-  absl::Status Load(const scheduler::Config& config);
+  absl::Status Load(const scheduler::Config& config, const scheduler::PoolMaker& make_pool);
   absl::Status CheckAdmissible(const Submission& submission) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Job> Repeat(const Submission& submission) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Job> View(JobId id) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  // The job's running attempt, with what is measured of it.
-  v1::Attempt Measured(JobId id, const LiveJob& job, v1::Attempt attempt) const
+  // The job's running attempt, with what is measured of one of its workers.
+  v1::Attempt Measured(const LiveJob& job, int rank, v1::Attempt attempt) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
-  void KeepResult(JobId id, const LiveJob& job, v1::AttemptResult result)
+  void KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string WaitReason(JobId id, const LiveJob& job) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // The job, if the attempt is alive both in the store and in the scheduler.
   absl::StatusOr<LiveJob*> FindAttempt(AttemptId attempt) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // The same, if the attempt also has that worker and it is not gone.
+  absl::StatusOr<LiveJob*> FindWorker(WorkerId worker) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
 
   // Gives the events to the scheduler with a fresh reading, then commits and acts.
   void Step(std::vector<scheduler::Event> events) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
@@ -124,8 +142,8 @@ class Coordinator final : public Executor::Listener {
   // Brings the executor and the worker in line with the job's record, which the store must have.
   void Act(JobId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceGpuLimits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void End(AttemptId attempt, v1::AttemptResult account) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void EndUnclaimedAttempts() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End(WorkerId worker, v1::AttemptResult seen) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndUnclaimedWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KillSilentWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Time NextTick() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void KeepTime();
@@ -141,6 +159,10 @@ class Coordinator final : public Executor::Listener {
   std::set<JobId> running_ ABSL_GUARDED_BY(mutex_);
   int64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time next_tick_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
+  int drains_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool drained_ ABSL_GUARDED_BY(mutex_) = false;
+  // A job may be stopped once the host has less than this, and its owner told who is to blame.
+  Bytes headroom_ ABSL_GUARDED_BY(mutex_) = 0;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
   Doorbell doorbell_;

@@ -18,6 +18,14 @@ bool IsPaused(const v1::AttendRequest& usage) {
          std::ranges::any_of(usage.gpus(), &v1::GpuUsage::wanted_bytes);
 }
 
+v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
+  v1::AttendResponse orders = running.orders;
+  orders.set_waits(running.waits);
+  orders.set_interrupts(running.interrupts);
+  AddGpuLimits(running.gpu_limits, orders);
+  return orders;
+}
+
 }  // namespace
 
 absl::StatusOr<LiveJob*> Coordinator::FindAttempt(AttemptId attempt) const {
@@ -29,136 +37,167 @@ absl::StatusOr<LiveJob*> Coordinator::FindAttempt(AttemptId attempt) const {
   return absl::PermissionDeniedError(absl::StrCat("attempt ", ToString(attempt), " is not alive"));
 }
 
-absl::StatusOr<std::string> Coordinator::OwnerOf(AttemptId attempt) const {
+absl::StatusOr<LiveJob*> Coordinator::FindWorker(WorkerId worker) const {
+  ASSIGN_OR_RETURN(LiveJob * job, FindAttempt(worker.attempt));
+  const store::v1::LiveAttempt& live = job->record.live();
+  if (worker.rank < live.workers_size() && !live.workers(worker.rank).gone()) return job;
+  return absl::PermissionDeniedError(absl::StrCat("worker ", ToString(worker), " is not alive"));
+}
+
+absl::StatusOr<std::string> Coordinator::OwnerOf(WorkerId worker) const {
   const absl::MutexLock lock(mutex_);
-  ASSIGN_OR_RETURN(const LiveJob* job, FindAttempt(attempt));
+  ASSIGN_OR_RETURN(const LiveJob* job, FindWorker(worker));
   return job->record.job().owner();
 }
 
-absl::StatusOr<v1::ClaimAttemptResponse> Coordinator::Claim(AttemptId attempt,
+absl::StatusOr<v1::ClaimAttemptResponse> Coordinator::Claim(WorkerId worker,
                                                             const std::string& claimant) {
   const absl::MutexLock lock(mutex_);
-  ASSIGN_OR_RETURN(const LiveJob* job, FindAttempt(attempt));
-  if (job->record.live().claimant().empty()) {
-    live_.Change(attempt.job).mutable_live()->set_claimant(claimant);
+  const JobId id = worker.attempt.job;
+  ASSIGN_OR_RETURN(const LiveJob* job, FindWorker(worker));
+  const store::v1::LiveWorker& stored = job->record.live().workers(worker.rank);
+  if (stored.claimant().empty()) {
+    live_.Change(id).mutable_live()->mutable_workers(worker.rank)->set_claimant(claimant);
     CommitAndAct();
   }
-  if (live_.IsAhead(attempt.job)) return live_.error();
-  ASSIGN_OR_RETURN(v1::JobSpec spec, parts_.store->GetSpec(attempt.job));
-  v1::ClaimAttemptResponse claim_response = ClaimResponseOf(job->record, std::move(spec));
-  claim_response.set_granted(job->record.live().claimant() == claimant &&
-                             !job->record.live().has_result());
-  *claim_response.mutable_orders() = job->running.value().orders;
-  AddGpuLimits(job->running.value().gpu_limits, *claim_response.mutable_orders());
-  AddGpuFacts(*scheduler_, claim_response);
-  return claim_response;
+  if (live_.IsAhead(id)) return live_.error();
+  ASSIGN_OR_RETURN(v1::JobSpec spec, parts_.store->GetSpec(id));
+  v1::ClaimAttemptResponse response = ClaimResponseOf(job->record, std::move(spec));
+  response.set_granted(stored.claimant() == claimant && !stored.has_result());
+  response.set_rank(worker.rank);
+  *response.mutable_orders() = CurrentOrders(job->running.value());
+  AddGpuFacts(scheduler_->GpusOf(id), response);
+  parts_.executor->Complete(response);
+  return response;
 }
 
-absl::StatusOr<v1::AttendResponse> Coordinator::Orders(AttemptId attempt) const {
+absl::StatusOr<v1::AttendResponse> Coordinator::Orders(WorkerId worker) const {
   const absl::MutexLock lock(mutex_);
-  ASSIGN_OR_RETURN(const LiveJob* job, FindAttempt(attempt));
-  v1::AttendResponse orders = job->running.value().orders;
-  orders.set_waits(job->running.value().waits);
-  AddGpuLimits(job->running.value().gpu_limits, orders);
-  return orders;
+  ASSIGN_OR_RETURN(const LiveJob* job, FindWorker(worker));
+  return CurrentOrders(job->running.value());
 }
 
-void Coordinator::ReportUsage(AttemptId attempt, const v1::AttendRequest& usage) {
+void Coordinator::ReportUsage(WorkerId worker, const v1::AttendRequest& usage) {
   const absl::MutexLock lock(mutex_);
-  const absl::StatusOr<LiveJob*> job = FindAttempt(attempt);
-  if (!job.ok() || (*job)->record.live().has_result()) return;
-  LiveJob::Running& running = (*job)->running.value();
-  const v1::AttendRequest before = std::exchange(running.usage, usage);
-  running.last_heard = MonotonicNow();
-  Step({ToEvent(attempt, usage)});
+  const JobId id = worker.attempt.job;
+  const absl::StatusOr<LiveJob*> job = FindWorker(worker);
+  if (!job.ok() || (*job)->record.live().workers(worker.rank).has_result()) return;
+  LiveJob::Worker& seen = (*job)->running.value().workers[worker.rank];
+  const v1::AttendRequest before = std::exchange(seen.usage, usage);
+  seen.last_heard = MonotonicNow();
+  const bool new_phase = (*job)->record.live().workers(worker.rank).phase() != PhaseOf(usage);
+  if (new_phase) SetPhase(worker.rank, PhaseOf(usage), live_.Change(id));
+  // All of an attempt's workers have the same budgets, and the first speaks for them.
+  if (worker.rank == 0 && scheduler_->Note(ToEvent(worker.attempt, usage), seen.last_heard)) {
+    Step({});
+  } else if (new_phase) {
+    CommitAndAct();
+  }
   if (IsPaused(before) != IsPaused(usage) || before.activity() != usage.activity()) {
-    hooks_.changed(attempt.job);
+    hooks_.changed(id);
   }
 }
 
-absl::Status Coordinator::ReportResult(AttemptId attempt, const v1::AttemptResult& result) {
+void Coordinator::KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result) {
+  KeepHighestPeaks(Measured(job, worker.rank, *job.record.job().attempts().rbegin()), result);
+  JobRecord& record = live_.Change(worker.attempt.job);
+  *record.mutable_live()->mutable_workers(worker.rank)->mutable_result() = std::move(result);
+  SetPhase(worker.rank, v1::PHASE_DELIVERING, record);
+}
+
+absl::Status Coordinator::ReportResult(WorkerId worker, const v1::AttemptResult& result) {
   const absl::MutexLock lock(mutex_);
-  ASSIGN_OR_RETURN(LiveJob * job, FindAttempt(attempt));
-  if (!job->record.live().has_result()) {
-    LiveJob::Running& running = job->running.value();
-    KeepResult(attempt.job, *job, result);
-    running.usage.clear_gpus();
-    for (const Bytes peak : job->record.live().result().peak_gpu_bytes()) {
-      running.usage.add_gpus()->set_peak_bytes(peak);
+  ASSIGN_OR_RETURN(LiveJob * job, FindWorker(worker));
+  if (!job->record.live().workers(worker.rank).has_result()) {
+    KeepResult(worker, *job, result);
+    LiveJob::Worker& seen = job->running.value().workers[worker.rank];
+    seen.usage.clear_gpus();
+    for (const Bytes peak : job->record.live().workers(worker.rank).result().peak_gpu_bytes()) {
+      seen.usage.add_gpus()->set_peak_bytes(peak);
     }
-    running.usage.clear_host_bytes();
-    running.usage.clear_activity();
-    running.usage.clear_paused_at_budget_bytes();
-    running.last_heard = running.should_end = MonotonicNow();
-    Step({ToEvent(attempt, running.usage)});
+    seen.usage.clear_host_bytes();
+    seen.usage.clear_activity();
+    seen.usage.clear_paused_at_budget_bytes();
+    seen.usage.set_phase(v1::PHASE_DELIVERING);
+    seen.last_heard = seen.should_end = MonotonicNow();
+    if (worker.rank == 0) scheduler_->Note(ToEvent(worker.attempt, seen.usage), seen.last_heard);
+    Step({});
   }
-  return live_.IsAhead(attempt.job) ? live_.error() : absl::OkStatus();
+  return live_.IsAhead(worker.attempt.job) ? live_.error() : absl::OkStatus();
 }
 
-void Coordinator::OnGone(AttemptId attempt, std::string detail) {
-  OnEnded(attempt, LostResult(detail));
-}
-
-void Coordinator::OnEnded(AttemptId attempt, v1::AttemptResult account) {
+void Coordinator::OnEnded(WorkerId worker, v1::AttemptResult seen) {
   const absl::MutexLock lock(mutex_);
-  End(attempt, std::move(account));
+  End(worker, std::move(seen));
 }
 
-// A pod may wait for a node for hours, with nobody in it to take an order. Without a claim no
-// command has run, and once the attempt has ended none can, so no proof need be waited for.
-void Coordinator::EndUnclaimedAttempts() {
-  std::vector<AttemptId> unclaimed;
+// Nobody may ever come to take such a worker's order to stop. Without a claim no command has run,
+// and once the worker counts as gone none can, so no proof need be waited for.
+void Coordinator::EndUnclaimedWorkers() {
+  std::vector<WorkerId> unclaimed;
   for (const JobId id : running_) {
     const LiveJob& job = *live_.Find(id);
-    if (job.running.value().orders.has_stop() && job.record.live().claimant().empty()) {
-      unclaimed.push_back({id, job.running.value().number});
+    if (!job.running.value().orders.has_stop()) continue;
+    for (int rank = 0; rank < job.record.live().workers_size(); ++rank) {
+      if (!job.record.live().workers(rank).claimant().empty()) continue;
+      unclaimed.push_back({{id, job.running.value().number}, rank});
     }
   }
-  for (const AttemptId attempt : unclaimed) {
-    End(attempt, LostResult("it was stopped before it could start"));
+  for (const WorkerId worker : unclaimed) {
+    v1::AttemptResult result = WorkerLostResult("it was stopped before it could start");
+    result.set_obeyed_stop(true);
+    End(worker, std::move(result));
   }
 }
 
-void Coordinator::End(AttemptId attempt, v1::AttemptResult account) {
-  const absl::StatusOr<LiveJob*> job = FindAttempt(attempt);
+void Coordinator::End(WorkerId worker, v1::AttemptResult seen) {
+  const absl::StatusOr<LiveJob*> job = FindWorker(worker);
   if (!job.ok()) return;
-  const JobRecord& record = (*job)->record;
-  if (!record.live().has_result()) {
-    LOG(WARNING) << "attempt " << ToString(attempt) << " left no result: " << account.summary();
-    KeepResult(attempt.job, **job, std::move(account));
-  } else if (v1::AttemptResult result = record.live().result(); AmendResult(account, result)) {
-    KeepResult(attempt.job, **job, std::move(result));
+  const auto [id, number] = worker.attempt;
+  JobRecord& record = live_.Change(id);
+  store::v1::LiveWorker& stored = *record.mutable_live()->mutable_workers(worker.rank);
+  if (!stored.has_result()) {
+    LOG(WARNING) << "attempt " << ToString(worker) << " left no result: " << seen.summary();
+    KeepResult(worker, **job, std::move(seen));
+  } else if (v1::AttemptResult result = stored.result(); AmendResult(seen, result)) {
+    KeepResult(worker, **job, std::move(result));
+  }
+  stored.set_gone(true);
+  if (!std::ranges::all_of(record.live().workers(), &store::v1::LiveWorker::gone)) {
+    if (!FailedByItself(stored.result())) return CommitAndAct();
+    return Step({scheduler::WorkerFailed{id, number, worker.rank}});
   }
   const bool had_gpus = !record.job().attempts().rbegin()->devices().empty();
-  Step({scheduler::AttemptGone{attempt.job, attempt.number, ToOutcome(record.live().result())}});
+  Step({scheduler::AttemptGone{id, number, ToOutcome(DecidingResult(record))}});
   // Its memory is not handed out until a reading shows that it is free.
   if (had_gpus) parts_.gpus->Hurry();
 }
 
-void Coordinator::OnPlaced(AttemptId attempt, std::string node) {
+void Coordinator::OnPlaced(WorkerId worker, std::string node) {
   const absl::MutexLock lock(mutex_);
-  const absl::StatusOr<LiveJob*> job = FindAttempt(attempt);
+  const absl::StatusOr<LiveJob*> job = FindWorker(worker);
   if (!job.ok()) return;
-  if ((*job)->record.job().attempts().rbegin()->node() != node) {
-    live_.Change(attempt.job)
-        .mutable_job()
-        ->mutable_attempts()
-        ->rbegin()
-        ->set_node(std::move(node));
+  const store::v1::LiveAttempt& live = (*job)->record.live();
+  if (live.workers(worker.rank).node() != node) {
+    JobRecord& record = live_.Change(worker.attempt.job);
+    if (worker.rank == 0) record.mutable_job()->mutable_attempts()->rbegin()->set_node(node);
+    record.mutable_live()->mutable_workers(worker.rank)->set_node(std::move(node));
   }
-  Step({scheduler::Placed{attempt.job, attempt.number}});
+  const auto is_placed = [](const store::v1::LiveWorker& each) { return !each.node().empty(); };
+  if (!std::ranges::all_of(live.workers(), is_placed)) return CommitAndAct();
+  Step({scheduler::Placed{worker.attempt.job, worker.attempt.number}});
 }
 
-void Coordinator::OnStalled(AttemptId attempt, std::string reason) {
+void Coordinator::OnStalled(WorkerId worker, std::string reason) {
   const absl::MutexLock lock(mutex_);
-  const absl::StatusOr<LiveJob*> job = FindAttempt(attempt);
+  const absl::StatusOr<LiveJob*> job = FindWorker(worker);
   if (!job.ok()) return;
-  std::string& stall = (*job)->running.value().stall;
-  if (stall == reason) return;
-  stall = std::move(reason);
+  LiveJob::Worker& seen = (*job)->running.value().workers[worker.rank];
+  if (seen.stall == reason) return;
+  seen.stall = std::move(reason);
   // Until now it had no way to speak.
-  if (stall.empty()) (*job)->running.value().last_heard = MonotonicNow();
-  hooks_.changed(attempt.job);
+  if (seen.stall.empty()) seen.last_heard = MonotonicNow();
+  hooks_.changed(worker.attempt.job);
 }
 
 }  // namespace trainshed::server

@@ -3,10 +3,12 @@
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "base/code_fingerprint.h"
 #include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/jobs/code_snapshot.h"
+#include "server/jobs/likeness.h"
 #include "server/jobs/spec.h"
 
 namespace trainshed::server {
@@ -50,6 +52,7 @@ absl::StatusOr<v1::Job> Intake::Submit(Coordinator::Submission submission) const
   }
   // A rerun brings those of its first run, whose files may have changed since.
   DropPlannedMemory(submission.spec);
+  if (submission.spec.code().empty()) submission.spec.clear_code_fingerprint();
   ASSIGN_OR_RETURN(submission.spec, NormalizeSpec(std::move(submission.spec)));
   std::shared_lock<std::shared_mutex> pin;
   if (submission.spec.folder_case() != v1::JobSpec::FOLDER_NOT_SET ||
@@ -74,16 +77,23 @@ absl::Status Intake::Plan(Coordinator::Submission& submission) const {
 
 absl::Status Intake::KeepCode(Coordinator::Submission& submission) const {
   v1::JobSpec& spec = submission.spec;
-  // Whoever works in a notebook's kernel means each edit to reach it.
-  if (parts_.accounts == nullptr || !spec.has_workdir() || spec.live_code() || spec.built_in() ||
-      spec.retry().on_demand() || !spec.code().empty()) {
+  if (parts_.accounts == nullptr || !spec.has_workdir() || spec.built_in()) return absl::OkStatus();
+  // A job that goes on with an earlier one's code has that one's fingerprint.
+  if (!spec.code().empty()) {
+    submission.sources = spec.code_fingerprint();
     return absl::OkStatus();
   }
   ASSIGN_OR_RETURN(const Accounts::Place place, parts_.accounts->PlaceOf(submission.owner));
-  const std::string code = [&] {
+  std::string code;
+  {
     const AccountRights rights(place.account);
-    return SnapshotCode(spec, home_).SerializeAsString();
-  }();
+    submission.sources =
+        CodeFingerprint(spec.workdir(), {spec.command().begin(), spec.command().end()});
+    spec.set_code_fingerprint(submission.sources);
+    // Whoever works in a notebook's kernel means each edit to reach it.
+    if (spec.live_code() || spec.retry().on_demand()) return absl::OkStatus();
+    code = SnapshotCode(spec, home_).SerializeAsString();
+  }
   RETURN_IF_ERROR(parts_.reserve->CheckRoom(std::ssize(code)));
   ASSIGN_OR_RETURN(*spec.mutable_code(), parts_.blobs->Put(submission.owner, code));
   return absl::OkStatus();
@@ -97,6 +107,7 @@ absl::Status Intake::CheckUploads(Coordinator::Submission& submission) const {
                      ReadSent(*parts_.blobs, {submission.owner, spec.upload()}));
     RETURN_IF_ERROR(CheckRoomForMounts(folder, spec));
     size += TotalSize(folder);
+    submission.sources = SourcesOfUpload(folder, spec);
     for (v1::ManifestEntry& entry : *folder.mutable_entries()) entry.clear_modify_time_ns();
     spec.set_code_fingerprint(Digest(folder.SerializeAsString()));
   }

@@ -23,6 +23,10 @@ namespace {
 constexpr absl::Duration kLongestUploadPause = absl::Hours(1);
 constexpr absl::Duration kLongestUpload = absl::Hours(24);
 
+// A sweep of the blobs reads every job's record, so removals share one: the next waits this many
+// times as long as the last took.
+constexpr int kRestAfterSweep = 50;
+
 void LogIfError(const absl::Status& status) {
   if (!status.ok()) LOG(WARNING) << "cleaning up: " << status.message();
 }
@@ -80,7 +84,6 @@ absl::Status Janitor::Remove(JobId id, bool force, absl::Time deadline) {
   ASSIGN_OR_RETURN(const JobRecord record, coordinator_->Remove(id, force, deadline));
   // The job is gone whatever happens now, and a later sweep tries again.
   LogIfError(RemoveFiles(record));
-  LogIfError(store_->EraseSpecs(id, id));
   return absl::OkStatus();
 }
 
@@ -96,6 +99,8 @@ void Janitor::Run() {
   absl::Time next_sweep = MonotonicNow();
   // A release waits here while other jobs use the blob.
   BlobStore::Releases waiting;
+  bool newly_released = false;
+  absl::Time rested = absl::InfinitePast();
   while (true) {
     const bool sweep = MonotonicNow() >= next_sweep;
     if (sweep) {
@@ -115,9 +120,15 @@ void Janitor::Run() {
     }
     for (const JobId id : untidy) LogIfError(RemoveStoredFolders(id));
     for (const auto& [blob, time] : released) waiting[blob] = std::max(waiting[blob], time);
-    if (sweep || !released.empty()) LogIfError(SweepBlobs(waiting));
+    newly_released = newly_released || !released.empty();
+    if (const absl::Time start = MonotonicNow();
+        sweep || (newly_released && (closing || start >= rested))) {
+      LogIfError(SweepBlobs(waiting));
+      newly_released = false;
+      rested = MonotonicNow() + kRestAfterSweep * (MonotonicNow() - start);
+    }
     if (closing) return;
-    doorbell_.Wait(next_sweep - MonotonicNow());
+    doorbell_.Wait((newly_released ? std::min(rested, next_sweep) : next_sweep) - MonotonicNow());
   }
 }
 
@@ -174,14 +185,13 @@ absl::Status Janitor::RemoveExpiredJobs() {
     }
     return true;
   }));
-  if (expired.empty()) return absl::OkStatus();
   for (const JobId id : expired) {
     const auto record = coordinator_->Remove(id, /*force=*/false, absl::InfiniteFuture());
     // It may have been removed meanwhile, or a live job may start with its files.
     if (!absl::IsNotFound(record.status()) && !absl::IsFailedPrecondition(record.status()))
       LogIfError(record.ok() ? RemoveFiles(*record) : record.status());
   }
-  return store_->EraseSpecs(expired.back(), expired.front());
+  return absl::OkStatus();
 }
 
 absl::Status Janitor::RemoveStrayFolders() const {
@@ -221,22 +231,39 @@ absl::Status Janitor::RemoveSharedWrites() const {
 }
 
 absl::Status Janitor::SweepBlobs(BlobStore::Releases& released) const {
-  const auto find_in_use = [this]() -> absl::StatusOr<BlobStore::BlobSet> {
-    BlobStore::BlobSet manifests;
-    BlobStore::BlobSet in_use;
-    absl::Status collecting;
+  if (ListFolder(layout_.blobs()).value_or(std::vector<std::string>()).empty()) {
+    return absl::OkStatus();
+  }
+  BlobStore::BlobSet manifests;
+  BlobStore::BlobSet in_use;
+  absl::Status collecting;
+  const auto collect = [&](const JobRecord& record) {
+    const v1::Job& job = record.job();
+    in_use.insert({job.owner(), job.spec().code()});
+    collecting.Update(CollectBlobs(
+        *blobs_, job.owner(), {job.spec().upload(), job.spec().inputs(), job.results().manifest()},
+        manifests, in_use));
+    for (const store::v1::LiveWorker& worker : record.live().workers()) {
+      collecting.Update(CollectBlobs(*blobs_, job.owner(), {worker.result().results().manifest()},
+                                     manifests, in_use));
+    }
+    return collecting.ok();
+  };
+  // History is read before submits are held up. Only live and newer jobs can gain blobs meanwhile.
+  ASSIGN_OR_RETURN(const JobId last, store_->LastJobId());
+  ASSIGN_OR_RETURN(const std::vector<JobRecord> live, store_->LiveJobs());
+  RETURN_IF_ERROR(store_->VisitJobs(last, collect));
+  const auto find_in_use = [&]() -> absl::StatusOr<BlobStore::BlobSet> {
+    for (const JobRecord& earlier : live) {
+      const absl::StatusOr<JobRecord> record = store_->GetJob(JobId{earlier.id()});
+      if (!absl::IsNotFound(record.status())) collecting.Update(record.status());
+      if (record.ok()) collect(*record);
+    }
     RETURN_IF_ERROR(store_->VisitJobs(std::nullopt, [&](const JobRecord& record) {
-      const v1::Job& job = record.job();
-      in_use.insert({job.owner(), job.spec().code()});
-      collecting.Update(
-          CollectBlobs(*blobs_, job.owner(),
-                       {job.spec().upload(), job.spec().inputs(), job.results().manifest(),
-                        record.live().result().results().manifest()},
-                       manifests, in_use));
-      return collecting.ok();
+      return JobId{record.id()} > last && collect(record);
     }));
     RETURN_IF_ERROR(collecting);
-    return in_use;
+    return std::move(in_use);
   };
   const absl::Time now = absl::Now();
   return blobs_->Sweep(find_in_use,

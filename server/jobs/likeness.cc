@@ -13,7 +13,9 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "base/code_fingerprint.h"
 #include "base/digest.h"
+#include "re2/re2.h"
 
 namespace trainshed::server {
 namespace {
@@ -28,6 +30,8 @@ constexpr auto kLabels = std::to_array<std::string_view>(
      "checkpointdir", "rundir", "runname", "expname", "experimentname"});
 // No size, count or multiplier is this small, but learning rates are.
 constexpr double kLargestRate = 0.1;
+
+constexpr LazyRE2 kFetchedFolder = {R"(^trainshed-\d+/)"};
 
 std::optional<double> AsNumber(std::string_view text) {
   double number = 0;
@@ -85,10 +89,26 @@ void AddSizingVariables(const v1::JobSpec& spec, Hasher& hasher) {
 
 }  // namespace
 
-std::string ProfileKey(std::string_view owner, const v1::JobSpec& spec) {
+std::string SourcesOfUpload(const v1::Manifest& upload, const v1::JobSpec& spec) {
+  const Path program = Path(spec.command(0)).lexically_normal();
+  Hasher hasher;
+  // Two folders are two projects, as they are for jobs that run in place.
+  hasher.AddField(spec.origin());
+  for (const v1::ManifestEntry& entry : upload.entries()) {
+    if (!entry.has_digest() || !(IsFingerprinted(entry.path()) || program == entry.path()))
+      continue;
+    // Results that were fetched into the folder are not what the job runs.
+    if (RE2::PartialMatch(entry.path(), *kFetchedFolder)) continue;
+    hasher.AddField(entry.path());
+    hasher.AddField(entry.digest());
+  }
+  return std::move(hasher).Finish();
+}
+
+std::string ProfileKey(std::string_view owner, const v1::JobSpec& spec, std::string_view sources) {
   Hasher hasher;
   hasher.AddField(owner);
-  hasher.AddField(spec.code_fingerprint().empty() ? spec.upload() : spec.code_fingerprint());
+  hasher.AddField(sources);
   hasher.AddField(spec.likeness());
   hasher.AddField(spec.workdir());
   hasher.AddField(spec.python());

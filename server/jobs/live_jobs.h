@@ -20,20 +20,27 @@ struct LiveJob {
   JobRecord record;
   int followers = 0;
 
+  // What is known of one of the attempt's workers, beyond its record.
+  struct Worker {
+    v1::AttendRequest usage;
+    absl::Time last_heard;
+    // From this time on it should have ended, so its silence gets it killed.
+    absl::Time should_end = absl::InfiniteFuture();
+    // What keeps it from starting, or from delivering.
+    std::string stall;
+  };
+
   // The attempt that the executor has been told to run. It follows the store, never the record.
   struct Running {
     int number = 0;
     v1::AttendResponse orders;
-    // As its worker was last woken for.
+    // As its workers were last woken for.
     std::vector<scheduler::GpuLimits> gpu_limits;
-    v1::AttendRequest usage;
-    // See AttendResponse.waits.
+    // These two are as in AttendResponse.
     int64_t waits = 0;
-    absl::Time last_heard;
-    // From this time on the worker should have ended, so its silence gets it killed.
-    absl::Time should_end = absl::InfiniteFuture();
-    // What keeps the worker from starting, or from delivering.
-    std::string stall;
+    int64_t interrupts = 0;
+    // By rank.
+    std::vector<Worker> workers;
   };
   std::optional<Running> running;
 };
@@ -49,6 +56,7 @@ class LiveJobs {
   void Drop(JobId id);
   LiveJob* Find(JobId id);
   const LiveJob* Find(JobId id) const;
+  const std::map<JobId, LiveJob>& all() const { return jobs_; }
   // A live job that starts with the files of job `id`, if there is one.
   std::optional<JobId> HeirOf(JobId id) const;
 

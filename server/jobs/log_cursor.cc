@@ -25,12 +25,13 @@ LogCursor::LogCursor(const LogStore* logs, JobId job, const v1::FollowJobRequest
 
 absl::StatusOr<std::optional<v1::FollowJobResponse>> LogCursor::Next(v1::Job job) {
   const int attempts = job.attempts_size();
-  if (attempt_.number < 1 || offset_ < 0 || (offset_in_doubt_ && offset_ > logs_->Size(attempt_))) {
+  if (attempt_.number < 1 || offset_ < 0 ||
+      (offset_in_doubt_ && offset_ > logs_->Size({attempt_}))) {
     return absl::OutOfRangeError(
         absl::StrCat("attempt ", attempt_.number, " has no log at offset ", offset_));
   }
   if (request_.snapshot() && !snapshot_end_) {
-    snapshot_end_ = {attempts, logs_->Size({attempt_.job, attempts})};
+    snapshot_end_ = {attempts, logs_->Size({{attempt_.job, attempts}})};
   }
 
   v1::FollowJobResponse response;
@@ -61,7 +62,7 @@ absl::StatusOr<std::optional<v1::FollowJobResponse>> LogCursor::Next(v1::Job job
 
 absl::StatusOr<bool> LogCursor::ReadChunks(bool attempt_ended, v1::FollowJobResponse& response) {
   if (request_.streams().empty()) return false;
-  ASSIGN_OR_RETURN(const std::string bytes, logs_->Read(attempt_, offset_, kReadSize));
+  ASSIGN_OR_RETURN(const std::string bytes, logs_->Read({attempt_}, offset_, kReadSize));
   const Bytes start = offset_;
   while (true) {
     const auto frame = DecodeFrame(std::string_view(bytes).substr(offset_ - start), offset_);
@@ -69,7 +70,7 @@ absl::StatusOr<bool> LogCursor::ReadChunks(bool attempt_ended, v1::FollowJobResp
     if (!frame.ok() && attempt_ended) {
       // What was not yet synced when the power failed can read back as zeros.
       Add(v1::LOG_STREAM_NOTICE, "The rest of this attempt's log is damaged.\n", response);
-      offset_ = logs_->Size(attempt_);
+      offset_ = logs_->Size({attempt_});
     }
     const std::optional<LogFrame> whole = frame.value_or(std::nullopt);
     if (!whole) return offset_ > start;

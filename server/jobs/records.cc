@@ -7,7 +7,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/rpc/time.h"
-#include "server/jobs/likeness.h"
 #include "server/jobs/spec.h"
 
 namespace trainshed::server {
@@ -18,7 +17,8 @@ using scheduler::StopKind;
 static_assert(static_cast<int>(Cause::kTransientIo) == v1::CAUSE_TRANSIENT_IO);
 static_assert(static_cast<int>(scheduler::BudgetSource::kFirstRun) == v1::BUDGET_SOURCE_FIRST_RUN);
 static_assert(static_cast<int>(scheduler::DeviceKind::kHip) == v1::DEVICE_KIND_HIP);
-static_assert(static_cast<int>(StopKind::kPressure) == store::v1::STOP_KIND_PRESSURE);
+static_assert(static_cast<int>(StopKind::kWorkerFailed) == store::v1::STOP_KIND_WORKER_FAILED);
+static_assert(static_cast<int>(scheduler::Phase::kDelivering) == v1::PHASE_DELIVERING);
 
 const v1::Attempt& LastAttempt(const JobRecord& record) {
   return *record.job().attempts().rbegin();
@@ -34,22 +34,6 @@ scheduler::BudgetSource SourceOf(v1::BudgetSource source) {
 
 // A worker runs beside its job, so no sum may overflow on what it says.
 Bytes Plausible(int64_t size) { return std::clamp<Bytes>(size, 0, GiB(1 << 20)); }
-
-std::string AdviceFor(const scheduler::Stop& stop) {
-  switch (stop.kind) {
-    case StopKind::kYield:
-      return absl::StrCat("With ", stop.device == scheduler::kHost ? "--memory" : "--gpu-memory",
-                          ", a job starts only when all that it needs is free.");
-    case StopKind::kOutgrown:
-      return "Use a smaller batch or model, stream the data instead of loading it whole, or give "
-             "the server more memory.";
-    case StopKind::kPressure:
-      return "Close the programs that hold the memory; `trainshed devices` lists them.";
-    case StopKind::kCancel:
-      break;
-  }
-  return "";
-}
 
 void CopyResult(const v1::AttemptResult& result, v1::Attempt& attempt) {
   attempt.set_summary(result.summary());
@@ -116,7 +100,6 @@ JobRecord NewRecord(JobId id, std::string owner, const v1::JobSpec& spec,
   JobRecord record;
   record.set_id(static_cast<int64_t>(id));
   record.set_idempotency_key(std::move(idempotency_key));
-  record.set_profile_key(ProfileKey(owner, spec));
   record.mutable_history()->set_microbatch(spec.microbatch());
   v1::Job& job = *record.mutable_job();
   job.set_id(ToString(id));
@@ -145,7 +128,8 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
                   .run_time = FromProto(history.run_time())}};
   if (!record.has_live()) return job;
   const v1::Attempt& attempt = LastAttempt(record);
-  std::vector<scheduler::Share>& shares = job.attempt.emplace().shares;
+  job.attempt.emplace().workers = record.live().workers_size();
+  std::vector<scheduler::Share>& shares = job.attempt->shares;
   shares.push_back(
       {.budget = attempt.host_budget_bytes(), .source = SourceOf(attempt.host_budget_source())});
   for (const v1::DeviceUse& gpu : attempt.devices()) {
@@ -154,8 +138,13 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
   }
   if (record.live().has_stop()) {
     const store::v1::Stop& stop = record.live().stop();
-    job.attempt->stop = {static_cast<StopKind>(stop.kind()), stop.graceful(), stop.summary(),
-                         stop.gpu().empty() ? scheduler::kHost : stop.gpu()};
+    job.attempt->stop = {static_cast<StopKind>(stop.kind()),
+                         stop.graceful(),
+                         stop.summary(),
+                         stop.gpu().empty() ? scheduler::kHost : stop.gpu(),
+                         static_cast<Cause>(stop.cause()),
+                         stop.reason(),
+                         stop.advice()};
   }
   return job;
 }
@@ -174,11 +163,14 @@ store::v1::Profile ToRecord(const scheduler::Profile& profile) {
 }
 
 void Record(const scheduler::StartAttempt& action, absl::Time now, JobRecord& record) {
-  record.mutable_live();
+  for (int rank = 0; rank < action.workers; ++rank) {
+    record.mutable_live()->add_workers()->set_phase(v1::PHASE_PREPARING);
+  }
   record.mutable_job()->set_state(v1::JOB_STATE_RUNNING);
   v1::Attempt& attempt = *record.mutable_job()->add_attempts();
   attempt.set_number(action.attempt);
   attempt.set_cause(v1::CAUSE_NONE);
+  attempt.set_phase(v1::PHASE_PREPARING);
   for (const scheduler::Share& share : action.shares) {
     const auto source = static_cast<v1::BudgetSource>(share.source);
     if (share.kind == scheduler::DeviceKind::kHost) {
@@ -209,19 +201,23 @@ void Record(const scheduler::StopAttempt& action, absl::Time /*now*/, JobRecord&
   stop.set_graceful(action.stop.graceful);
   stop.set_summary(action.stop.summary);
   stop.set_gpu(action.stop.device == scheduler::kHost ? "" : action.stop.device);
+  stop.set_cause(static_cast<v1::Cause>(action.stop.cause));
+  stop.set_reason(action.stop.reason);
+  stop.set_advice(action.stop.advice);
 }
 
 void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& record) {
   v1::Attempt& attempt = LastAttempt(record);
-  CopyResult(record.live().result(), attempt);
+  CopyResult(DecidingResult(record), attempt);
+  attempt.clear_phase();
   attempt.set_cause(static_cast<v1::Cause>(action.cause));
   attempt.set_recovery(action.recovery);
   *attempt.mutable_end_time() = ToProto(now);
   if (action.stop) {
     attempt.set_summary(action.stop->summary);
-    attempt.set_advice(AdviceFor(*action.stop));
+    attempt.set_advice(action.stop->advice);
   }
-  KeepResults(record.live().result(), record);
+  KeepResults(record.live().workers(0).result(), record);
   CopyHistory(action.history, *record.mutable_history());
   record.clear_live();
   record.mutable_job()->set_state(v1::JOB_STATE_QUEUED);
@@ -256,6 +252,31 @@ AttemptId LiveAttemptOf(const JobRecord& record) {
   return {JobId{record.id()}, record.job().attempts_size()};
 }
 
+const v1::AttemptResult& DecidingResult(const JobRecord& record) {
+  return std::ranges::max_element(record.live().workers(), {},
+                                  [](const store::v1::LiveWorker& worker) {
+                                    return std::pair(FailedByItself(worker.result()),
+                                                     worker.result().obeyed_stop());
+                                  })
+      ->result();
+}
+
+bool FailedByItself(const v1::AttemptResult& result) {
+  return result.cause() != v1::CAUSE_NONE && !result.obeyed_stop();
+}
+
+void SetPhase(int rank, v1::Phase phase, JobRecord& record) {
+  record.mutable_live()->mutable_workers(rank)->set_phase(phase);
+  // An attempt is only as far on as its last worker, and waits for any that is suspended.
+  v1::Phase whole = v1::PHASE_DELIVERING;
+  for (const v1::Phase each : {v1::PHASE_RUNNING, v1::PHASE_SUSPENDED, v1::PHASE_PREPARING}) {
+    if (std::ranges::count(record.live().workers(), each, &store::v1::LiveWorker::phase) > 0) {
+      whole = each;
+    }
+  }
+  LastAttempt(record).set_phase(whole);
+}
+
 v1::AttendResponse OrdersOf(const JobRecord& record) {
   v1::AttendResponse orders;
   orders.set_host_budget_bytes(LastAttempt(record).host_budget_bytes());
@@ -266,6 +287,7 @@ v1::AttendResponse OrdersOf(const JobRecord& record) {
     orders.mutable_stop()->set_graceful(record.live().stop().graceful());
     orders.mutable_stop()->set_cancelled(record.live().stop().kind() ==
                                          store::v1::STOP_KIND_CANCEL);
+    orders.mutable_stop()->set_reason(record.live().stop().reason());
   }
   return orders;
 }
@@ -295,26 +317,18 @@ v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec sp
   return claim_response;
 }
 
-v1::AttemptResult LostResult(std::string_view detail) {
-  v1::AttemptResult result;
-  result.set_cause(v1::CAUSE_WORKER_LOST);
-  result.set_summary(absl::StrCat("Its worker was lost: ", detail, "."));
-  result.set_advice("The job is not at fault; server.log in the state folder may say more.");
-  return result;
-}
-
-bool AmendResult(const v1::AttemptResult& account, v1::AttemptResult& result) {
+bool AmendResult(const v1::AttemptResult& seen, v1::AttemptResult& result) {
   const bool unexplained_kill = result.cause() == v1::CAUSE_KILLED ||
                                 (result.cause() == v1::CAUSE_HOST_OOM && !result.hit_budget());
   const bool knows_better = result.cause() == v1::CAUSE_WORKER_LOST
-                                ? !account.evidence().empty()
-                                : unexplained_kill && account.cause() == v1::CAUSE_HOST_OOM;
+                                ? !seen.evidence().empty()
+                                : unexplained_kill && seen.cause() == v1::CAUSE_HOST_OOM;
   if (!knows_better) return false;
-  result.set_cause(account.cause());
-  result.set_summary(account.summary());
-  result.set_advice(account.advice());
-  result.set_hit_budget(account.hit_budget());
-  result.mutable_evidence()->MergeFrom(account.evidence());
+  result.set_cause(seen.cause());
+  result.set_summary(seen.summary());
+  result.set_advice(seen.advice());
+  result.set_hit_budget(seen.hit_budget());
+  result.mutable_evidence()->MergeFrom(seen.evidence());
   return true;
 }
 
@@ -329,6 +343,11 @@ void KeepHighestPeaks(const v1::Attempt& seen, v1::AttemptResult& result) {
   for (int64_t& peak : peaks) peak = Plausible(peak);
 }
 
+v1::Phase PhaseOf(const v1::AttendRequest& usage) {
+  const bool known = usage.phase() != v1::PHASE_UNSPECIFIED && v1::Phase_IsValid(usage.phase());
+  return known ? usage.phase() : v1::PHASE_RUNNING;
+}
+
 scheduler::UsageReported ToEvent(AttemptId attempt, const v1::AttendRequest& usage) {
   scheduler::UsageReported event{.job = attempt.job,
                                  .attempt = attempt.number,
@@ -336,7 +355,10 @@ scheduler::UsageReported ToEvent(AttemptId attempt, const v1::AttendRequest& usa
                                  .peak = Plausible(usage.peak_host_bytes()),
                                  .paused_at = usage.paused_at_budget_bytes(),
                                  .has_checkpoint = usage.has_checkpoint(),
-                                 .has_collectives = usage.has_collectives()};
+                                 .has_collectives = usage.has_collectives(),
+                                 .phase = static_cast<scheduler::Phase>(PhaseOf(usage)),
+                                 .run_time = FromProto(usage.run_time()),
+                                 .busy = usage.busy()};
   for (const v1::GpuUsage& gpu : usage.gpus()) {
     event.gpus.push_back({Plausible(gpu.used_bytes()), Plausible(gpu.peak_bytes()),
                           Plausible(gpu.wanted_bytes()), gpu.escaped()});

@@ -11,7 +11,7 @@
 
 namespace trainshed::server {
 
-// A queued job. `spec` must be normalized.
+// A queued job, as yet without its profile key. `spec` must be normalized.
 JobRecord NewRecord(JobId id, std::string owner, const v1::JobSpec& spec,
                     std::string idempotency_key, absl::Time now);
 
@@ -32,20 +32,24 @@ bool HasUnfetchedResults(const v1::Job& job);
 // The jobs whose files one with this spec starts with.
 std::vector<JobId> DirectSources(const v1::JobSpec& spec);
 
-// These three need a record with a live attempt.
+// These five need a record with a live attempt.
 AttemptId LiveAttemptOf(const JobRecord& record);
+// Once every worker has a result: the one that says why the attempt ended. That is the lowest
+// rank's that failed by itself, if any did.
+const v1::AttemptResult& DecidingResult(const JobRecord& record);
+// Sets one worker's phase, and with it the attempt's.
+void SetPhase(int rank, v1::Phase phase, JobRecord& record);
 v1::AttendResponse OrdersOf(const JobRecord& record);
 // All but `granted` and `orders`. `spec` is the whole spec.
 v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec spec);
 
-// The result of an attempt whose worker is gone without giving one.
-v1::AttemptResult LostResult(std::string_view detail);
-
-// Puts in a worker's result what only its cluster can know: why its pod was taken away, or that the
-// kill which it saw was the kernel's, at the pod's limit. False if there is nothing to add.
-bool AmendResult(const v1::AttemptResult& account, v1::AttemptResult& result);
+bool FailedByItself(const v1::AttemptResult& result);
+// Puts in a worker's result what only its executor can know: why its pod was taken away, or that
+// the kill which it saw was the kernel's, at the pod's limit. False if there is nothing to add.
+bool AmendResult(const v1::AttemptResult& seen, v1::AttemptResult& result);
 // A worker that delivers for a dead one knows less than the server does, which has `seen`.
 void KeepHighestPeaks(const v1::Attempt& seen, v1::AttemptResult& result);
+v1::Phase PhaseOf(const v1::AttendRequest& usage);
 scheduler::UsageReported ToEvent(AttemptId attempt, const v1::AttendRequest& usage);
 scheduler::Outcome ToOutcome(const v1::AttemptResult& result);
 

@@ -46,6 +46,7 @@ void MakeRoom(const v1::JobSpec& changes, v1::JobSpec& spec) {
 absl::StatusOr<v1::JobSpec> SpecToResume(v1::JobSpec spec, const v1::ResumeJobRequest& request) {
   v1::JobSpec changes = request.changes();
   changes.clear_code();
+  changes.clear_code_fingerprint();
   changes.clear_checkpoint_key();
   if (request.same_code() && spec.has_workdir() && spec.code().empty() && !spec.built_in()) {
     return absl::FailedPreconditionError("--same-code: the server kept no copy of that job's code");

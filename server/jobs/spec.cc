@@ -182,6 +182,10 @@ void FillDefaults(v1::JobSpec& spec) {
   if (!spec.has_stop_grace()) *spec.mutable_stop_grace() = ToProto(absl::Seconds(10));
 }
 
+bool DescribesTerminal(std::string_view name) {
+  return name == "COLUMNS" || name == "LINES" || name.starts_with("TQDM_");
+}
+
 void DropInherited(v1::JobSpec& spec) {
   auto& variables = *spec.mutable_environment();
   variables.erase(std::remove_if(variables.begin(), variables.end(),
@@ -231,7 +235,6 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec) {
                    ") does not know; restart it from the newer release");
   }
   RETURN_IF_ERROR(CheckText("the name", spec.name(), kMaxNameSize));
-  RETURN_IF_ERROR(CheckText("the code fingerprint", spec.code_fingerprint(), kMaxNameSize));
   RETURN_IF_ERROR(CheckText("the likeness", spec.likeness(), kMaxNameSize));
   RETURN_IF_ERROR(CheckCommand(spec));
   RETURN_IF_ERROR(CheckFolders(spec));
@@ -260,6 +263,12 @@ v1::JobSpec Redact(v1::JobSpec spec) {
 bool IsSameRequest(v1::JobSpec a, v1::JobSpec b) {
   for (v1::JobSpec* spec : {&a, &b}) {
     DropInherited(*spec);
+    auto& variables = *spec->mutable_environment();
+    variables.erase(std::remove_if(variables.begin(), variables.end(),
+                                   [](const auto& each) { return DescribesTerminal(each.name()); }),
+                    variables.end());
+    // An empty policy says no more than none.
+    if (spec->gpu().ByteSizeLong() == 0) spec->clear_gpu();
     // An upload's fingerprint is its digest without the files' times.
     if (spec->has_upload() && !spec->code_fingerprint().empty())
       spec->set_upload(spec->code_fingerprint());
@@ -282,9 +291,9 @@ std::string CheckpointKeyOf(const v1::JobSpec& spec) {
   for (const v1::EnvironmentVariable& variable : spec.environment()) {
     const std::string& name = variable.name();
     // Neither a new token nor another terminal makes it another training run.
-    const bool is_setting =
-        !LooksSecret(name) && name != "COLUMNS" && name != "LINES" && !name.starts_with("TQDM_");
-    if (!variable.inherited() && is_setting) named[name] = variable.value();
+    if (!variable.inherited() && !LooksSecret(name) && !DescribesTerminal(name)) {
+      named[name] = variable.value();
+    }
   }
   for (const auto& [name, value] : named) hasher.AddField(absl::StrCat(name, "=", value));
   return std::move(hasher).Finish().substr(0, 16);

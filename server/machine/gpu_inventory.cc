@@ -15,7 +15,7 @@
 namespace trainshed::server {
 namespace {
 
-using Owners = std::map<pid_t, AttemptId>;
+using Owners = std::map<pid_t, WorkerId>;
 
 bool IsNamedBy(const GpuSample& gpu, const std::string& name) {
   return absl::StartsWithIgnoreCase(gpu.id, name);
@@ -89,7 +89,7 @@ void Attribute(const GpuSample& gpu, const Owners& owners, scheduler::GpuReading
       (found && !found->dead ? reading.known_others : reading.ended) += process.bytes.value_or(0);
       continue;
     }
-    const JobId job = owner->second.job;
+    const JobId job = owner->second.attempt.job;
     ++reading.processes[job];
     reading.jobs[job] += process.bytes.value_or(0);
     if (!process.bytes) unsized.insert(job);

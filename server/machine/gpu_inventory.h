@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "scheduler/host/device.h"
+#include "scheduler/readings.h"
 #include "server/config/settings.h"
 #include "server/executor/executor.h"
 #include "server/machine/gpu/watcher.h"

@@ -16,19 +16,11 @@ namespace {
 constexpr size_t kMaxHolders = 5;
 constexpr Bytes kSmallestHolder = MiB(32);
 
-absl::StatusOr<Bytes> ReadMeminfo(std::string_view field) {
-  ASSIGN_OR_RETURN(const std::string text, ReadFile("/proc/meminfo"));
-  if (const std::optional<Bytes> size = FindNumber(text, field)) return *size;
-  return absl::FailedPreconditionError(absl::StrCat("/proc/meminfo has no ", field));
-}
-
 }  // namespace
-
-absl::StatusOr<Bytes> TotalHostMemory() { return ReadMeminfo("MemTotal"); }
 
 absl::StatusOr<scheduler::Reading> HostProbe::Read() const {
   scheduler::Reading reading;
-  ASSIGN_OR_RETURN(reading.available, ReadMeminfo("MemAvailable"));
+  ASSIGN_OR_RETURN(reading.available, AvailableHostMemory());
   if (container_) {
     ASSIGN_OR_RETURN(const Bytes room, container_->Available());
     reading.available = std::min(reading.available, room);

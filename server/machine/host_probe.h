@@ -10,8 +10,9 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
+#include "base/host_memory.h"
 #include "base/units.h"
-#include "scheduler/host/ledger.h"
+#include "scheduler/readings.h"
 #include "server/machine/container_limit.h"
 
 namespace trainshed::server {
@@ -21,8 +22,6 @@ struct Holder {
   std::string name;
   Bytes held = 0;
 };
-
-absl::StatusOr<Bytes> TotalHostMemory();
 
 // Measures the machine's memory, and finds who holds it. Thread-safe.
 class HostProbe {

@@ -47,7 +47,7 @@ absl::Status CheckHost(const Layout& layout, bool deliberate) {
   if (deliberate && agree("disk") && FindField(own, "disk") == "local") return absl::OkStatus();
   const auto attempts = std::ranges::count_if(
       ListFolder(layout.spools()).value_or(std::vector<std::string>()),
-      [](const std::string& name) { return ParseAttemptId(name).has_value(); });
+      [](const std::string& name) { return ParseWorkerId(name).has_value(); });
   // A server that has stopped has removed its socket.
   if (attempts == 0 && !Exists(ServerSocket(layout.home))) return absl::OkStatus();
   const std::string name = Printable(FindField(recorded, "name"));

@@ -88,7 +88,7 @@ class BlobService final : public v1::BlobService::Service {
       return absl::InvalidArgumentError("the offset is outside the blob");
     // Results have no limit but the disk.
     const Bytes limit = backend_.info.limits().max_upload_bytes();
-    if (caller.attempt || size <= limit) return absl::OkStatus();
+    if (caller.worker || size <= limit) return absl::OkStatus();
     return absl::InvalidArgumentError(absl::StrCat(
         "a file of ", FormatSize(size), " is over the upload limit of ", FormatSize(limit)));
   }
@@ -101,7 +101,7 @@ class BlobService final : public v1::BlobService::Service {
     if (!caller.MaySee(id.owner)) {
       return absl::PermissionDeniedError("only an admin may read another user's files");
     }
-    if (caller.attempt) RETURN_IF_ERROR(CheckInUpload(caller.attempt->job, id));
+    if (caller.worker) RETURN_IF_ERROR(CheckInUpload(caller.worker->attempt.job, id));
     ASSIGN_OR_RETURN(const Fd file, backend_.blobs->Open(id));
     ASSIGN_OR_RETURN(const Bytes size, FileSize(file));
     if (request.offset() < 0 || request.offset() > size) {

@@ -25,10 +25,10 @@ absl::StatusOr<Caller> Identify(const Backend& backend, const grpc::ServerContex
     ASSIGN_OR_RETURN(Principal user, backend.users->Authenticate(credential));
     return Caller{std::move(user), std::nullopt, deadline};
   }
-  const std::optional<AttemptId> attempt = WorkerCredentials(identity.secret()).Verify(credential);
-  if (!attempt) return absl::PermissionDeniedError("this server did not issue that credential");
-  ASSIGN_OR_RETURN(std::string owner, backend.coordinator->OwnerOf(*attempt));
-  return Caller{{.name = std::move(owner)}, attempt, deadline};
+  const std::optional<WorkerId> worker = WorkerCredentials(identity.secret()).Verify(credential);
+  if (!worker) return absl::PermissionDeniedError("this server did not issue that credential");
+  ASSIGN_OR_RETURN(std::string owner, backend.coordinator->OwnerOf(*worker));
+  return Caller{{.name = std::move(owner)}, worker, deadline};
 }
 
 absl::StatusOr<Caller> IdentifyUser(const Backend& backend,
@@ -39,7 +39,7 @@ absl::StatusOr<Caller> IdentifyUser(const Backend& backend,
     const absl::StatusOr<JobId> id = ParseJobId({header->second.data(), header->second.size()});
     if (id.ok()) caller.inside = *id;
   }
-  if (!caller.attempt) return caller;
+  if (!caller.worker) return caller;
   return absl::PermissionDeniedError("a worker's credential is good for its own attempt alone");
 }
 
@@ -54,7 +54,7 @@ absl::StatusOr<Caller> IdentifyAdmin(const Backend& backend,
 absl::StatusOr<Caller> IdentifyWorker(const Backend& backend,
                                       const grpc::ServerContextBase& context) {
   ASSIGN_OR_RETURN(Caller caller, Identify(backend, context));
-  if (caller.attempt) return caller;
+  if (caller.worker) return caller;
   return absl::PermissionDeniedError("this call needs a worker's credential");
 }
 

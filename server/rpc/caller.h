@@ -16,7 +16,7 @@ namespace trainshed::server {
 
 struct Caller : Principal {
   // Set for a worker, which has the name of its job's owner.
-  std::optional<AttemptId> attempt;
+  std::optional<WorkerId> worker;
   absl::Time deadline;
   // The job that a user's call says it comes from.
   std::optional<JobId> inside;

@@ -239,7 +239,7 @@ class ChannelService final : public v1::ChannelService::CallbackService {
   WorkerReactor* AnswerChannel(grpc::CallbackServerContext* context) override {
     const absl::StatusOr<Caller> caller = IdentifyWorker(backend_, *context);
     if (!caller.ok()) return new Refusal<WorkerReactor>(caller.status());
-    return new WorkerEnd(*exchange_, caller->attempt.value());
+    return new WorkerEnd(*exchange_, caller->worker.value().attempt);
   }
 
  private:

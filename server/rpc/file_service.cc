@@ -48,8 +48,8 @@ class FileService final : public v1::FileService::Service {
  private:
   absl::StatusOr<JobRecord> FindJob(const Caller& caller, const std::string& text) const {
     ASSIGN_OR_RETURN(const JobId id, ParseJobId(text));
-    if (caller.attempt) {
-      ASSIGN_OR_RETURN(const JobRecord own, backend_.store->GetJob(caller.attempt->job));
+    if (caller.worker) {
+      ASSIGN_OR_RETURN(const JobRecord own, backend_.store->GetJob(caller.worker->attempt.job));
       for (JobRecord& source : files_.SourcesOf(own)) {
         if (JobId{source.id()} == id) return std::move(source);
       }
@@ -63,8 +63,9 @@ class FileService final : public v1::FileService::Service {
   absl::StatusOr<v1::ListFilesResponse> List(const grpc::ServerContext& context,
                                              const v1::ListFilesRequest& request) const {
     if (request.inherited()) {
-      ASSIGN_OR_RETURN(const Caller worker, IdentifyWorker(backend_, context));
-      ASSIGN_OR_RETURN(const JobRecord own, backend_.store->GetJob(worker.attempt.value().job));
+      ASSIGN_OR_RETURN(const Caller caller, IdentifyWorker(backend_, context));
+      ASSIGN_OR_RETURN(const JobRecord own,
+                       backend_.store->GetJob(caller.worker.value().attempt.job));
       return files_.ListInherited(own);
     }
     ASSIGN_OR_RETURN(const Caller caller, IdentifyUser(backend_, context));
@@ -92,7 +93,7 @@ class FileService final : public v1::FileService::Service {
 
   absl::StatusOr<Fd> OpenBlob(const Caller& caller, const v1::Job& job, const std::string& digest) {
     if (!IsDigest(digest)) return absl::InvalidArgumentError("the file has no valid digest");
-    if (caller.attempt) {
+    if (caller.worker) {
       ASSIGN_OR_RETURN(
           const bool held,
           results_.Holds(*backend_.blobs, {job.owner(), job.results().manifest()}, digest));

@@ -5,7 +5,6 @@
 #include "server/jobs/log_cursor.h"
 #include "server/jobs/resume.h"
 #include "server/jobs/spec.h"
-#include "server/machine/login_session.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/hub_reactor.h"
 #include "server/rpc/services.h"
@@ -15,6 +14,9 @@
 
 namespace trainshed::server {
 namespace {
+
+// How often a drain looks whether its caller is still there.
+constexpr absl::Duration kCallerCheck = absl::Milliseconds(20);
 
 using FollowReactor = grpc::ServerWriteReactor<v1::FollowJobResponse>;
 
@@ -163,6 +165,14 @@ class JobService final
     });
   }
 
+  grpc::Status InterruptJob(grpc::ServerContext* context, const v1::InterruptJobRequest* request,
+                            v1::InterruptJobResponse* /*response*/) override {
+    return ServeJob(context, request->id(), [&](const Caller& /*caller*/, JobId id) {
+      backend_.coordinator->Interrupt(id);
+      return absl::OkStatus();
+    });
+  }
+
   grpc::Status RemoveJob(grpc::ServerContext* context, const v1::RemoveJobRequest* request,
                          v1::RemoveJobResponse* /*response*/) override {
     return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) {
@@ -189,12 +199,7 @@ class JobService final
   grpc::Status GetServer(grpc::ServerContext* context, const v1::GetServerRequest* request,
                          v1::GetServerResponse* response) override {
     return Serve(context, [&](const Caller& caller) {
-      *response->mutable_server() = ViewServer(backend_, caller);
-      if (request->check_logout() && backend_.accounts != nullptr) {
-        for (v1::Protection& protection : LogoutProtections()) {
-          *response->mutable_server()->add_protections() = std::move(protection);
-        }
-      }
+      *response->mutable_server() = ViewServer(backend_, caller, request->check_logout());
       return absl::OkStatus();
     });
   }
@@ -202,8 +207,15 @@ class JobService final
   grpc::Status StopServer(grpc::ServerContext* context, const v1::StopServerRequest* request,
                           v1::StopServerResponse* /*response*/) override {
     const absl::Status allowed = IdentifyAdmin(backend_, *context).status();
-    if (allowed.ok()) request->drain() ? backend_.coordinator->Drain() : backend_.stop();
-    return ToGrpc(allowed);
+    if (!allowed.ok()) return ToGrpc(allowed);
+    request->drain() ? backend_.coordinator->BeginDrain() : backend_.stop();
+    while (request->drain() && request->wait() &&
+           !backend_.coordinator->AwaitDrained(kCallerCheck)) {
+      if (!context->IsCancelled()) continue;
+      backend_.coordinator->EndDrain();
+      return grpc::Status::CANCELLED;
+    }
+    return grpc::Status::OK;
   }
 
  private:

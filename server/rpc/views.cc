@@ -1,6 +1,8 @@
 #include "server/rpc/views.h"
 
 #include <algorithm>
+#include <limits>
+#include <set>
 
 #include "base/status_macros.h"
 
@@ -37,29 +39,41 @@ absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Prin
   if (request.page_size() < 0) return absl::InvalidArgumentError("the page size is negative");
   const int size =
       request.page_size() == 0 ? kDefaultPageSize : std::min(request.page_size(), kMaxPageSize);
-  std::optional<JobId> newest;
+  JobId newest{std::numeric_limits<int64_t>::max()};
   if (!request.page_token().empty()) {
     const absl::StatusOr<JobId> id = ParseJobId(request.page_token());
     if (!id.ok()) return absl::InvalidArgumentError("this server did not give that page token");
     newest = *id;
   }
+  const auto wanted = [&](v1::JobState state) {
+    return request.states().empty() || std::ranges::count(request.states(), state) > 0;
+  };
+  const std::optional<std::string_view> owner =
+      principal.admin ? std::nullopt : std::optional<std::string_view>(principal.name);
+  // The live jobs first, so that one which ends meanwhile is found twice, and not missed.
+  const std::vector<JobId> live = backend.coordinator->ListLive(
+      owner, wanted(v1::JOB_STATE_QUEUED), wanted(v1::JOB_STATE_RUNNING), newest, size + 1);
+  std::set<JobId, std::greater<>> ids(live.begin(), live.end());
+  for (const auto state :
+       {v1::JOB_STATE_SUCCEEDED, v1::JOB_STATE_FAILED, v1::JOB_STATE_CANCELLED}) {
+    if (!wanted(state)) continue;
+    ASSIGN_OR_RETURN(const std::vector<JobId> ended,
+                     backend.store->EndedJobs(owner, state, newest, size + 1));
+    ids.insert(ended.begin(), ended.end());
+  }
   v1::ListJobsResponse page;
   size_t bytes = 0;
-  RETURN_IF_ERROR(backend.store->VisitJobs(newest, [&](JobRecord record) {
-    v1::Job job = std::move(*record.mutable_job());
-    if (!principal.MaySee(job.owner())) return true;
-    if (!HasEnded(job)) job = backend.coordinator->Get(JobId{record.id()}).value_or(job);
-    if (!request.states().empty() && std::ranges::count(request.states(), job.state()) == 0) {
-      return true;
+  for (int seen = 0; const JobId id : ids) {
+    if (seen++ == size || bytes >= kMaxPageBytes) {
+      page.set_next_page_token(ToString(id));
+      break;
     }
-    if (page.jobs_size() == size || bytes >= kMaxPageBytes) {
-      page.set_next_page_token(job.id());
-      return false;
-    }
-    bytes += job.ByteSizeLong();
-    *page.add_jobs() = std::move(job);
-    return true;
-  }));
+    absl::StatusOr<v1::Job> job = backend.coordinator->Get(id);
+    // It may have moved on, or been removed, since it was listed.
+    if (absl::IsNotFound(job.status()) || (job.ok() && !wanted(job->state()))) continue;
+    ASSIGN_OR_RETURN(*page.add_jobs(), std::move(job));
+    bytes += page.jobs().rbegin()->ByteSizeLong();
+  }
   return page;
 }
 
@@ -87,7 +101,7 @@ std::vector<v1::Device> ViewDevices(const Backend& backend, const Principal& pri
   return devices;
 }
 
-v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal) {
+v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal, bool check_logout) {
   const Coordinator::Overview overview = backend.coordinator->Summarize();
   v1::ServerInfo info = backend.info;
   info.set_user(principal.name);
@@ -96,9 +110,7 @@ v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal) {
   info.set_queued_jobs(overview.queued);
   info.set_running_jobs(overview.running);
   info.set_host_memory_bytes(overview.host_capacity);
-  // A cluster's GPUs are not this machine's.
-  if (info.executor() != "local") return info;
-  for (v1::Protection& protection : backend.gpus->Protections()) {
+  for (v1::Protection& protection : backend.changing_protections(check_logout)) {
     *info.add_protections() = std::move(protection);
   }
   return info;

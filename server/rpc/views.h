@@ -20,6 +20,8 @@ absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Prin
 // From fresh readings.
 std::vector<v1::Device> ViewDevices(const Backend& backend, const Principal& principal);
 
-v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal);
+// `check_logout` is as in GetServerRequest.
+v1::ServerInfo ViewServer(const Backend& backend, const Principal& principal,
+                          bool check_logout = false);
 
 }  // namespace trainshed::server

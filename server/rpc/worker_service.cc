@@ -15,29 +15,32 @@ using AttendReactor = grpc::ServerBidiReactor<v1::AttendRequest, v1::AttendRespo
 
 class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
  public:
-  Attendant(const Backend& backend, AttemptId attempt)
-      : HubReactor(backend.workers, attempt.job),
+  Attendant(const Backend& backend, WorkerId worker)
+      : HubReactor(backend.workers, worker.attempt.job),
         coordinator_(backend.coordinator),
         channels_(backend.channels),
-        attempt_(attempt),
+        worker_(worker),
         history_(
-            MemoryHistoryFile(backend.layout, attempt),
+            MemoryHistoryFile(backend.layout, worker),
             [reserve = backend.reserve](Bytes size) { return reserve->CheckRoom(size).ok(); }) {
     StartRead(&usage_);
   }
 
   void OnReadDone(bool ok) override {
     if (!ok) return Break();
-    coordinator_->ReportUsage(attempt_, usage_);
+    coordinator_->ReportUsage(worker_, usage_);
     history_.Add(usage_, absl::Now());
     StartRead(&usage_);
   }
 
  private:
   absl::StatusOr<std::optional<v1::AttendResponse>> Produce() override {
-    ASSIGN_OR_RETURN(v1::AttendResponse orders, coordinator_->Orders(attempt_));
+    ASSIGN_OR_RETURN(v1::AttendResponse orders, coordinator_->Orders(worker_));
     history_.SetBudgets(orders);
-    for (const uint64_t channel : channels_->WaitingFor(attempt_)) orders.add_channels(channel);
+    if (worker_.rank == 0) {
+      for (const uint64_t channel : channels_->WaitingFor(worker_.attempt))
+        orders.add_channels(channel);
+    }
     const std::string bytes = orders.SerializeAsString();
     if (std::exchange(last_sent_, bytes) == bytes) return std::nullopt;
     return orders;
@@ -47,7 +50,7 @@ class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
 
   Coordinator* const coordinator_;
   const ChannelBoard* const channels_;
-  const AttemptId attempt_;
+  const WorkerId worker_;
   MemoryRecorder history_;
   v1::AttendRequest usage_;
   std::string last_sent_;
@@ -60,9 +63,9 @@ class WorkerService final
 
   grpc::Status ClaimAttempt(grpc::ServerContext* context, const v1::ClaimAttemptRequest* request,
                             v1::ClaimAttemptResponse* response) override {
-    return Serve(context, [&](const Caller&, AttemptId attempt) -> absl::Status {
+    return Serve(context, [&](const Caller&, WorkerId worker) -> absl::Status {
       if (request->claimant().empty()) return absl::InvalidArgumentError("the claimant is empty");
-      ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(attempt, request->claimant()));
+      ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(worker, request->claimant()));
       response->set_max_log_bytes(backend_.info.limits().max_log_bytes());
       response->set_max_kept_bytes(backend_.max_kept);
       const absl::Duration wait = scheduler::GpuWaitLimit(
@@ -76,44 +79,44 @@ class WorkerService final
   AttendReactor* Attend(grpc::CallbackServerContext* context) override {
     const absl::StatusOr<Caller> caller = IdentifyWorker(backend_, *context);
     if (!caller.ok()) return new Refusal<AttendReactor>(caller.status());
-    const AttemptId attempt = caller->attempt.value();
-    const auto attendant = std::make_shared<Attendant>(backend_, attempt);
-    backend_.workers->Add(attempt.job, attendant);
+    const WorkerId worker = caller->worker.value();
+    const auto attendant = std::make_shared<Attendant>(backend_, worker);
+    backend_.workers->Add(worker.attempt.job, attendant);
     return attendant.get();
   }
 
   grpc::Status AppendLog(grpc::ServerContext* context, const v1::AppendLogRequest* request,
                          v1::AppendLogResponse* response) override {
-    return Serve(context, [&](const Caller&, AttemptId attempt) -> absl::Status {
-      const absl::StatusOr<LogStore::Extent> extent = Append(attempt, *request);
+    return Serve(context, [&](const Caller&, WorkerId worker) -> absl::Status {
+      const absl::StatusOr<LogStore::Extent> extent = Append(worker, *request);
       backend_.coordinator->OnStalled(
-          attempt, extent.ok() ? "" : "waiting to store its output, as the server's disk is full");
+          worker, extent.ok() ? "" : "waiting to store its output, as the server's disk is full");
       RETURN_IF_ERROR(extent.status());
       response->set_size_bytes(extent->size);
       response->set_synced_bytes(extent->synced);
-      backend_.followers->Wake(attempt.job);
+      backend_.followers->Wake(worker.attempt.job);
       return absl::OkStatus();
     });
   }
 
   grpc::Status ReportResult(grpc::ServerContext* context, const v1::ReportResultRequest* request,
                             v1::ReportResultResponse* /*response*/) override {
-    return Serve(context, [&](const Caller& caller, AttemptId attempt) {
-      return AcceptResult(caller.name, attempt, request->result());
+    return Serve(context, [&](const Caller& caller, WorkerId worker) {
+      return AcceptResult(caller.name, worker, request->result());
     });
   }
 
  private:
   grpc::Status Serve(const grpc::ServerContext* context,
-                     absl::FunctionRef<absl::Status(const Caller&, AttemptId)> handle) const {
+                     absl::FunctionRef<absl::Status(const Caller&, WorkerId)> handle) const {
     const absl::StatusOr<Caller> caller = IdentifyWorker(backend_, *context);
-    return ToGrpc(caller.ok() ? handle(*caller, caller->attempt.value()) : caller.status());
+    return ToGrpc(caller.ok() ? handle(*caller, caller->worker.value()) : caller.status());
   }
 
-  absl::StatusOr<LogStore::Extent> Append(AttemptId attempt,
+  absl::StatusOr<LogStore::Extent> Append(WorkerId worker,
                                           const v1::AppendLogRequest& request) const {
     const auto append = [&] {
-      return backend_.logs->Append(attempt, request.offset(), request.data());
+      return backend_.logs->Append(worker, request.offset(), request.data());
     };
     if (!request.ended()) {
       RETURN_IF_ERROR(backend_.reserve->CheckRoom(std::ssize(request.data())));
@@ -128,22 +131,22 @@ class WorkerService final
     return extent;
   }
 
-  absl::Status AcceptResult(const std::string& owner, AttemptId attempt,
+  absl::Status AcceptResult(const std::string& owner, WorkerId worker,
                             const v1::AttemptResult& result) const {
     if (result.cause() == v1::CAUSE_UNSPECIFIED || !v1::Cause_IsValid(result.cause())) {
       return absl::InvalidArgumentError("the result has no known cause");
     }
-    if (const Bytes size = backend_.logs->Size(attempt); size < result.log_bytes()) {
+    if (const Bytes size = backend_.logs->Size(worker); size < result.log_bytes()) {
       return absl::FailedPreconditionError(absl::StrCat("the log has only ", size, " bytes"));
     }
-    RETURN_IF_ERROR(backend_.logs->Seal(attempt));
+    RETURN_IF_ERROR(backend_.logs->Seal(worker));
     std::shared_lock<std::shared_mutex> pin;
     if (const std::string& manifest = result.results().manifest(); !manifest.empty()) {
       if (!IsDigest(manifest)) return absl::InvalidArgumentError("the manifest is not a digest");
       pin = backend_.blobs->Pin();
       RETURN_IF_ERROR(backend_.blobs->ReadWholeManifest({owner, manifest}).status());
     }
-    return backend_.coordinator->ReportResult(attempt, result);
+    return backend_.coordinator->ReportResult(worker, result);
   }
 
   const Backend& backend_;

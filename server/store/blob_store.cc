@@ -130,7 +130,6 @@ absl::StatusOr<v1::Manifest> BlobStore::ReadWholeManifest(const BlobId& id) cons
 absl::Status BlobStore::Sweep(absl::FunctionRef<absl::StatusOr<BlobSet>()> find_in_use,
                               Expiry expiry, Releases& released) const {
   ASSIGN_OR_RETURN(const std::vector<std::string> folders, ListFolder(root_));
-  if (folders.empty()) return absl::OkStatus();
   const std::unique_lock lock(sweeping_);
   ASSIGN_OR_RETURN(const BlobSet in_use, find_in_use());
   for (const std::string& folder : folders) {

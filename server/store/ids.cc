@@ -13,6 +13,10 @@ std::string ToString(AttemptId attempt) {
   return absl::StrCat(ToString(attempt.job), ".", attempt.number);
 }
 
+std::string RankSuffix(int rank) { return rank == 0 ? "" : absl::StrCat(".r", rank); }
+
+std::string ToString(WorkerId worker) { return ToString(worker.attempt) + RankSuffix(worker.rank); }
+
 absl::StatusOr<JobId> ParseJobId(std::string_view text) {
   int64_t number = 0;
   if (!absl::SimpleAtoi(text, &number) || number <= 0 || absl::StrCat(number) != text) {
@@ -28,6 +32,17 @@ std::optional<AttemptId> ParseAttemptId(std::string_view text) {
   if (!job.ok() || !absl::SimpleAtoi(parts.second, &number)) return std::nullopt;
   const AttemptId attempt{*job, number};
   return ToString(attempt) == text ? std::optional(attempt) : std::nullopt;
+}
+
+std::optional<WorkerId> ParseWorkerId(std::string_view text) {
+  const std::pair<std::string_view, std::string_view> parts = absl::StrSplit(text, ".r");
+  const std::optional<AttemptId> attempt = ParseAttemptId(parts.first);
+  int rank = 0;
+  if (!attempt || (!parts.second.empty() && !absl::SimpleAtoi(parts.second, &rank))) {
+    return std::nullopt;
+  }
+  const WorkerId worker{*attempt, rank};
+  return rank >= 0 && ToString(worker) == text ? std::optional(worker) : std::nullopt;
 }
 
 absl::Status NoSuchJob(std::string_view id) {

@@ -13,6 +13,7 @@ struct Layout {
   Path host() const { return home / "host"; }
   Path store() const { return home / "store"; }
   Path commit_mark() const { return home / "store.mark"; }
+  Path environments() const { return home / "environments"; }
   Path logs() const { return home / "logs"; }
   Path blobs() const { return home / "blobs"; }
   Path reserve() const { return home / "reserve"; }

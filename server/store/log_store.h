@@ -9,7 +9,7 @@
 
 namespace trainshed::server {
 
-// Attempts' logs: one file each, in the format of base/log_frame.h. A log that was never written is
+// Workers' logs: one file each, in the format of base/log_frame.h. A log that was never written is
 // empty. It keeps no state of its own, so it is thread-safe.
 class LogStore {
  public:
@@ -22,15 +22,15 @@ class LogStore {
   explicit LogStore(Path root) : root_(std::move(root)) {}
 
   // Ignores data that does not start at the log's end. After an error, part of it may be there.
-  absl::StatusOr<Extent> Append(AttemptId attempt, Bytes offset, std::string_view data) const;
+  absl::StatusOr<Extent> Append(WorkerId worker, Bytes offset, std::string_view data) const;
   // Syncs all of it.
-  absl::Status Seal(AttemptId attempt) const;
+  absl::Status Seal(WorkerId worker) const;
 
-  Bytes Size(AttemptId attempt) const;
-  absl::StatusOr<std::string> Read(AttemptId attempt, Bytes offset, Bytes size) const;
+  Bytes Size(WorkerId worker) const;
+  absl::StatusOr<std::string> Read(WorkerId worker, Bytes offset, Bytes size) const;
 
  private:
-  Path FileOf(AttemptId attempt) const;
+  Path FileOf(WorkerId worker) const;
 
   Path root_;
 };

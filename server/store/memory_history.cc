@@ -27,8 +27,9 @@ absl::Time FirstTime(const Fd& file) {
 
 }  // namespace
 
-Path MemoryHistoryFile(const Layout& layout, AttemptId attempt) {
-  return layout.logs() / ToString(attempt.job) / absl::StrCat(attempt.number, ".memory");
+Path MemoryHistoryFile(const Layout& layout, WorkerId worker) {
+  return layout.logs() / ToString(worker.attempt.job) /
+         absl::StrCat(worker.attempt.number, RankSuffix(worker.rank), ".memory");
 }
 
 absl::StatusOr<std::string> ReadMemoryHistory(const Path& file, Bytes offset) {

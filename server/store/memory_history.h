@@ -21,7 +21,7 @@
 
 namespace trainshed::server {
 
-Path MemoryHistoryFile(const Layout& layout, AttemptId attempt);
+Path MemoryHistoryFile(const Layout& layout, WorkerId worker);
 
 // Whole lines from `offset` on. None if there is no such file.
 absl::StatusOr<std::string> ReadMemoryHistory(const Path& file, Bytes offset);

@@ -1,11 +1,13 @@
 #include "server/store/store.h"
 
+#include <array>
 #include <limits>
+#include <set>
 
+#include "absl/log/log.h"
 #include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_format.h"
 #include "base/digest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -13,26 +15,10 @@
 #include "rocksdb/db.h"
 #include "rocksdb/listener.h"
 #include "rocksdb/table.h"
+#include "server/store/keys.h"
 
 namespace trainshed::server {
 namespace {
-
-// docs/architecture.md lists what each key holds.
-constexpr char kIdentityKey[] = "identity";
-constexpr char kLastJobKey[] = "last-job";
-constexpr std::string_view kJobs = "job/";
-constexpr std::string_view kLiveJobs = "live/";
-constexpr std::string_view kSpecs = "spec/";
-constexpr std::string_view kProfiles = "profile/";
-constexpr std::string_view kUsers = "user/";
-
-std::string Key(std::string_view prefix, JobId id) {
-  return absl::StrFormat("%s%019d", prefix, static_cast<int64_t>(id));
-}
-
-std::string IdempotencyKey(std::string_view owner, std::string_view key) {
-  return absl::StrCat("key/", owner.size(), "/", owner, key);
-}
 
 absl::Status FromRocks(const rocksdb::Status& status) {
   if (status.ok()) return absl::OkStatus();
@@ -83,6 +69,28 @@ rocksdb::Options SmallAndStrict() {
   table.block_cache = rocksdb::NewLRUCache(MiB(4));
   options.table_factory.reset(rocksdb::NewBlockBasedTableFactory(table));
   return options;
+}
+
+// Keeps an iterator to the keys with a prefix that ends in a slash, so that it never steps over the
+// removed keys of a neighbouring range.
+struct Range {
+  explicit Range(std::string_view prefix) : first(prefix), end(prefix) {
+    ++end.back();
+    options.iterate_lower_bound = &(lower = first);
+    options.iterate_upper_bound = &(upper = end);
+  }
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+
+  std::string first;
+  std::string end;
+  rocksdb::Slice lower;
+  rocksdb::Slice upper;
+  rocksdb::ReadOptions options;
+};
+
+std::array<std::string, 2> EndedPrefixes(const v1::Job& job) {
+  return {keys::Ended(std::nullopt, job.state()), keys::Ended(job.owner(), job.state())};
 }
 
 StoreProgress ProgressOf(rocksdb::DB& db) {
@@ -141,44 +149,39 @@ bool HasEnded(const v1::Job& job) {
   return job.state() != v1::JOB_STATE_QUEUED && job.state() != v1::JOB_STATE_RUNNING;
 }
 
-void Store::Batch::AddJob(const JobRecord& record, const v1::JobSpec& spec) {
-  const JobId id{record.id()};
-  UpdateJob(record);
-  changes_.emplace_back(Key(kLiveJobs, id), ToString(id));
-  changes_.emplace_back(Key(kSpecs, id), spec.SerializeAsString());
-  changes_.emplace_back(kLastJobKey, ToString(id));
-  if (!record.idempotency_key().empty()) {
-    changes_.emplace_back(IdempotencyKey(record.job().owner(), record.idempotency_key()),
-                          ToString(id));
-  }
-}
-
 void Store::Batch::UpdateJob(const JobRecord& record) {
   const JobId id{record.id()};
-  changes_.emplace_back(Key(kJobs, id), record.SerializeAsString());
-  if (HasEnded(record.job())) changes_.emplace_back(Key(kLiveJobs, id), std::nullopt);
+  changes_.emplace_back(keys::Of(keys::kJobs, id), record.SerializeAsString());
+  if (!HasEnded(record.job())) return;
+  changes_.emplace_back(keys::Of(keys::kLiveJobs, id), std::nullopt);
+  for (const std::string& prefix : EndedPrefixes(record.job())) {
+    changes_.emplace_back(keys::Of(prefix, id), ToString(id));
+  }
 }
 
 void Store::Batch::RemoveJob(const JobRecord& record) {
-  for (const std::string_view prefix : {kJobs, kLiveJobs, kSpecs}) {
-    changes_.emplace_back(Key(prefix, JobId{record.id()}), std::nullopt);
+  const auto [all, own] = EndedPrefixes(record.job());
+  const std::string users = keys::UsersOf(record.environment());
+  for (const std::string_view prefix :
+       std::to_array<std::string_view>({keys::kJobs, keys::kSpecs, all, own, users})) {
+    changes_.emplace_back(keys::Of(prefix, JobId{record.id()}), std::nullopt);
   }
   if (!record.idempotency_key().empty()) {
-    changes_.emplace_back(IdempotencyKey(record.job().owner(), record.idempotency_key()),
+    changes_.emplace_back(keys::Idempotency(record.job().owner(), record.idempotency_key()),
                           std::nullopt);
   }
 }
 
 void Store::Batch::SaveProfile(const store::v1::Profile& profile) {
-  changes_.emplace_back(absl::StrCat(kProfiles, profile.key()), profile.SerializeAsString());
+  changes_.emplace_back(absl::StrCat(keys::kProfiles, profile.key()), profile.SerializeAsString());
 }
 
 void Store::Batch::RemoveProfile(std::string_view key) {
-  changes_.emplace_back(absl::StrCat(kProfiles, key), std::nullopt);
+  changes_.emplace_back(absl::StrCat(keys::kProfiles, key), std::nullopt);
 }
 
 void Store::Batch::SaveUser(const store::v1::UserRecord& user) {
-  changes_.emplace_back(absl::StrCat(kUsers, user.user().name()), user.SerializeAsString());
+  changes_.emplace_back(absl::StrCat(keys::kUsers, user.user().name()), user.SerializeAsString());
 }
 
 absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Layout& layout, std::string local_owner) {
@@ -193,17 +196,27 @@ absl::StatusOr<std::unique_ptr<Store>> Store::Open(const Layout& layout, std::st
   RETURN_IF_ERROR(FromRocks(rocksdb::DB::Open(options, layout.store().native(), &db)));
   std::unique_ptr<Store> store(new Store(layout, std::move(db)));
   RETURN_IF_ERROR(store->LoadOrMakeIdentity(std::move(local_owner)));
-  if (is_new) RETURN_IF_ERROR(ReplaceFile(layout.format(), absl::StrCat(kFormatVersion, "\n")));
+  const absl::Status format = store->Get(keys::kFormat).status();
+  if (!absl::IsNotFound(format)) RETURN_IF_ERROR(format);
+  // Before a migration, so that no earlier release opens one that is half done.
+  if (is_new || !format.ok()) {
+    RETURN_IF_ERROR(ReplaceFile(layout.format(), absl::StrCat(kFormatVersion, "\n")));
+  }
+  if (!format.ok()) RETURN_IF_ERROR(store->Migrate());
+  RETURN_IF_ERROR(store->CheckEnvironments());
   return store;
 }
 
 Store::Store(const Layout& layout, std::unique_ptr<rocksdb::DB> db)
-    : folder_(layout.store()), mark_(layout.commit_mark()), db_(std::move(db)) {}
+    : folder_(layout.store()),
+      mark_(layout.commit_mark()),
+      environments_(layout.environments()),
+      db_(std::move(db)) {}
 
 Store::~Store() = default;
 
 absl::Status Store::LoadOrMakeIdentity(std::string local_owner) {
-  const absl::StatusOr<std::string> stored = Get(kIdentityKey);
+  const absl::StatusOr<std::string> stored = Get(keys::kIdentity);
   if (!absl::IsNotFound(stored.status())) {
     RETURN_IF_ERROR(stored.status());
     ASSIGN_OR_RETURN(identity_, Parse<store::v1::Identity>(*stored));
@@ -212,7 +225,8 @@ absl::Status Store::LoadOrMakeIdentity(std::string local_owner) {
   identity_.set_secret(RandomToken());
   identity_.set_local_owner(std::move(local_owner));
   Batch batch;
-  batch.changes_.emplace_back(kIdentityKey, identity_.SerializeAsString());
+  batch.changes_.emplace_back(keys::kIdentity, identity_.SerializeAsString());
+  batch.changes_.emplace_back(keys::kFormat, absl::StrCat(kFormatVersion));
   return Commit(batch);
 }
 
@@ -254,16 +268,73 @@ absl::Status Store::Recover() {
   return FromRocks(opened);
 }
 
-absl::Status Store::EraseSpecs(JobId first, JobId last) {
+absl::Status Store::AddJob(JobRecord& record, v1::JobSpec spec) {
+  const JobId id{record.id()};
+  Batch batch;
+  RETURN_IF_ERROR(PutSpec(record, std::move(spec), batch));
+  batch.UpdateJob(record);
+  batch.changes_.emplace_back(keys::Of(keys::kLiveJobs, id), ToString(id));
+  batch.changes_.emplace_back(keys::kLastJob, ToString(id));
+  if (!record.idempotency_key().empty()) {
+    batch.changes_.emplace_back(keys::Idempotency(record.job().owner(), record.idempotency_key()),
+                                ToString(id));
+  }
+  // A commit that failed may yet be on disk, so its environment stays until the next start.
+  return Commit(batch);
+}
+
+absl::Status Store::PutSpec(JobRecord& record, v1::JobSpec spec, Batch& batch) {
+  const JobId id{record.id()};
+  ASSIGN_OR_RETURN(*record.mutable_environment(), environments_.Take(spec));
+  batch.changes_.emplace_back(keys::Of(keys::kSpecs, id), spec.SerializeAsString());
+  if (!record.environment().empty()) {
+    batch.changes_.emplace_back(keys::Of(keys::UsersOf(record.environment()), id), "");
+  }
+  return absl::OkStatus();
+}
+
+void Store::DropEnvironment(const JobRecord& record) {
+  if (record.environment().empty()) return;
+  const std::string prefix = keys::UsersOf(record.environment());
+  const absl::StatusOr<std::string> user = FirstKey(prefix, prefix);
+  absl::Status status = user.status();
+  if (user.ok() && user->empty()) status = environments_.Remove(record.environment());
+  // The next start tries again.
+  if (!status.ok()) LOG(WARNING) << "cannot erase a job's variables: " << status.message();
+}
+
+absl::Status Store::CheckEnvironments() {
+  ASSIGN_OR_RETURN(const std::vector<std::string> files, environments_.List());
+  std::set<std::string> unused(files.begin(), files.end());
+  for (std::string start(keys::kEnvironments);;) {
+    ASSIGN_OR_RETURN(const std::string key, FirstKey(keys::kEnvironments, start));
+    if (key.empty()) break;
+    const std::string name = Path(key).parent_path().filename();
+    if (unused.erase(name) == 0) {
+      return absl::DataLossError(absl::StrCat("the store is damaged: it lacks environments/", name,
+                                              "; restore the state folder from a backup"));
+    }
+    start = keys::Of(keys::UsersOf(name), JobId{std::numeric_limits<int64_t>::max()});
+  }
+  for (const std::string& name : unused) RETURN_IF_ERROR(environments_.Remove(name));
+  return absl::OkStatus();
+}
+
+absl::Status Store::EraseOldValues() {
   ASSIGN_OR_RETURN(const auto db, Db());
   RETURN_IF_ERROR(FromRocks(db->Flush({})));  // Retires the write-ahead log.
-  const std::string first_key = Key(kSpecs, first);
-  const std::string last_key = Key(kSpecs, last);
-  const rocksdb::Slice begin(first_key);
-  const rocksdb::Slice end(last_key);
   rocksdb::CompactRangeOptions options;
   options.bottommost_level_compaction = rocksdb::BottommostLevelCompaction::kForce;
-  return FromRocks(db->CompactRange(options, &begin, &end));
+  return FromRocks(db->CompactRange(options, nullptr, nullptr));
+}
+
+absl::StatusOr<std::string> Store::FirstKey(std::string_view prefix, std::string_view start) const {
+  ASSIGN_OR_RETURN(const auto db, Db());
+  const Range range(prefix);
+  const std::unique_ptr<rocksdb::Iterator> at(db->NewIterator(range.options));
+  at->Seek(start);
+  RETURN_IF_ERROR(FromRocks(at->status()));
+  return at->Valid() ? at->key().ToString() : "";
 }
 
 absl::StatusOr<std::string> Store::Get(const std::string& key) const {
@@ -274,25 +345,29 @@ absl::StatusOr<std::string> Store::Get(const std::string& key) const {
 }
 
 absl::StatusOr<JobRecord> Store::GetJob(JobId id) const {
-  const absl::StatusOr<std::string> bytes = Get(Key(kJobs, id));
+  const absl::StatusOr<std::string> bytes = Get(keys::Of(keys::kJobs, id));
   if (absl::IsNotFound(bytes.status())) return NoSuchJob(ToString(id));
   return bytes.ok() ? Parse<JobRecord>(*bytes) : bytes.status();
 }
 
 absl::StatusOr<v1::JobSpec> Store::GetSpec(JobId id) const {
-  const absl::StatusOr<std::string> bytes = Get(Key(kSpecs, id));
+  const absl::StatusOr<std::string> bytes = Get(keys::Of(keys::kSpecs, id));
   if (absl::IsNotFound(bytes.status())) return NoSuchJob(ToString(id));
-  return bytes.ok() ? Parse<v1::JobSpec>(*bytes) : bytes.status();
+  RETURN_IF_ERROR(bytes.status());
+  ASSIGN_OR_RETURN(v1::JobSpec spec, Parse<v1::JobSpec>(*bytes));
+  ASSIGN_OR_RETURN(const JobRecord record, GetJob(id));
+  RETURN_IF_ERROR(environments_.Read(record.environment(), spec));
+  return spec;
 }
 
 absl::StatusOr<JobId> Store::FindByIdempotencyKey(std::string_view owner,
                                                   std::string_view key) const {
-  ASSIGN_OR_RETURN(const std::string id, Get(IdempotencyKey(owner, key)));
+  ASSIGN_OR_RETURN(const std::string id, Get(keys::Idempotency(owner, key)));
   return ParseJobId(id);
 }
 
 absl::StatusOr<JobId> Store::LastJobId() const {
-  const absl::StatusOr<std::string> id = Get(kLastJobKey);
+  const absl::StatusOr<std::string> id = Get(keys::kLastJob);
   if (absl::IsNotFound(id.status())) return JobId{0};
   return id.ok() ? ParseJobId(*id) : id.status();
 }
@@ -309,7 +384,7 @@ absl::Status Store::VisitValues(std::string_view prefix,
 
 absl::StatusOr<std::vector<JobRecord>> Store::LiveJobs() const {
   std::vector<JobRecord> records;
-  RETURN_IF_ERROR(VisitValues(kLiveJobs, [&](std::string_view value) -> absl::Status {
+  RETURN_IF_ERROR(VisitValues(keys::kLiveJobs, [&](std::string_view value) -> absl::Status {
     ASSIGN_OR_RETURN(const JobId id, ParseJobId(value));
     ASSIGN_OR_RETURN(records.emplace_back(), GetJob(id));
     return absl::OkStatus();
@@ -319,7 +394,7 @@ absl::StatusOr<std::vector<JobRecord>> Store::LiveJobs() const {
 
 absl::StatusOr<std::vector<store::v1::Profile>> Store::Profiles() const {
   std::vector<store::v1::Profile> profiles;
-  RETURN_IF_ERROR(VisitValues(kProfiles, [&](std::string_view value) -> absl::Status {
+  RETURN_IF_ERROR(VisitValues(keys::kProfiles, [&](std::string_view value) -> absl::Status {
     ASSIGN_OR_RETURN(profiles.emplace_back(), Parse<store::v1::Profile>(value));
     return absl::OkStatus();
   }));
@@ -328,11 +403,26 @@ absl::StatusOr<std::vector<store::v1::Profile>> Store::Profiles() const {
 
 absl::StatusOr<std::vector<store::v1::UserRecord>> Store::Users() const {
   std::vector<store::v1::UserRecord> users;
-  RETURN_IF_ERROR(VisitValues(kUsers, [&](std::string_view value) -> absl::Status {
+  RETURN_IF_ERROR(VisitValues(keys::kUsers, [&](std::string_view value) -> absl::Status {
     ASSIGN_OR_RETURN(users.emplace_back(), Parse<store::v1::UserRecord>(value));
     return absl::OkStatus();
   }));
   return users;
+}
+
+absl::StatusOr<std::vector<JobId>> Store::EndedJobs(std::optional<std::string_view> owner,
+                                                    v1::JobState state, JobId newest,
+                                                    size_t limit) const {
+  ASSIGN_OR_RETURN(const auto db, Db());
+  const Range range(keys::Ended(owner, state));
+  const std::unique_ptr<rocksdb::Iterator> at(db->NewIterator(range.options));
+  std::vector<JobId> ids;
+  for (at->SeekForPrev(keys::Of(range.first, newest)); at->Valid() && ids.size() < limit;
+       at->Prev()) {
+    ASSIGN_OR_RETURN(ids.emplace_back(), ParseJobId(at->value().ToStringView()));
+  }
+  RETURN_IF_ERROR(FromRocks(at->status()));
+  return ids;
 }
 
 absl::Status Store::VisitJobs(std::optional<JobId> newest,
@@ -341,8 +431,9 @@ absl::Status Store::VisitJobs(std::optional<JobId> newest,
   scan.fill_cache = false;
   ASSIGN_OR_RETURN(const auto db, Db());
   const std::unique_ptr<rocksdb::Iterator> at(db->NewIterator(scan));
-  at->SeekForPrev(Key(kJobs, newest.value_or(JobId{std::numeric_limits<int64_t>::max()})));
-  for (; at->Valid() && at->key().starts_with(kJobs); at->Prev()) {
+  at->SeekForPrev(
+      keys::Of(keys::kJobs, newest.value_or(JobId{std::numeric_limits<int64_t>::max()})));
+  for (; at->Valid() && at->key().starts_with(keys::kJobs); at->Prev()) {
     ASSIGN_OR_RETURN(JobRecord record, Parse<JobRecord>(at->value().ToStringView()));
     if (!visit(std::move(record))) break;
   }

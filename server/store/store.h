@@ -12,6 +12,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/store/commit_mark.h"
+#include "server/store/environments.h"
 #include "server/store/ids.h"
 #include "server/store/layout.h"
 #include "trainshed/store/v1/records.pb.h"
@@ -25,7 +26,7 @@ namespace trainshed::server {
 using JobRecord = store::v1::JobRecord;
 
 // The version of everything in the state folder, not only of the records.
-inline constexpr int kFormatVersion = 1;
+inline constexpr int kFormatVersion = 2;
 
 // FAILED_PRECONDITION if a newer release wrote the state folder. It changes nothing.
 absl::Status CheckFormat(const Layout& layout);
@@ -38,8 +39,6 @@ class Store {
   // Changes that are committed together or not at all.
   class Batch {
    public:
-    // `spec` is the whole spec, kept apart from the record because it holds secrets.
-    void AddJob(const JobRecord& record, const v1::JobSpec& spec);
     void UpdateJob(const JobRecord& record);
     void RemoveJob(const JobRecord& record);
     void SaveProfile(const store::v1::Profile& profile);
@@ -56,7 +55,7 @@ class Store {
   };
 
   // Makes the store on first use, with `local_owner` in its identity. One that has lost a file or
-  // a commit is DATA_LOSS, and is left as it is.
+  // a commit is DATA_LOSS, and is left as it is. One of an earlier format is migrated.
   static absl::StatusOr<std::unique_ptr<Store>> Open(const Layout& layout, std::string local_owner);
   ~Store();
 
@@ -65,8 +64,12 @@ class Store {
   // Returns once the batch is synced. A full disk or quota is RESOURCE_EXHAUSTED. After any error
   // the store goes on as soon as the cause has gone.
   absl::Status Commit(const Batch& batch);
-  // Rewrites the files that held the specs of removed jobs, so that their secrets are really gone.
-  absl::Status EraseSpecs(JobId first, JobId last);
+
+  // No two calls of these may overlap.
+  // Commits a new job, and completes its record. `spec` is the whole spec, with its secrets.
+  absl::Status AddJob(JobRecord& record, v1::JobSpec spec);
+  // For a job that has been removed: erases its variables, unless another job has the same.
+  void DropEnvironment(const JobRecord& record);
 
   absl::StatusOr<JobRecord> GetJob(JobId id) const;
   absl::StatusOr<v1::JobSpec> GetSpec(JobId id) const;
@@ -77,6 +80,10 @@ class Store {
   absl::StatusOr<std::vector<JobRecord>> LiveJobs() const;
   absl::StatusOr<std::vector<store::v1::Profile>> Profiles() const;
   absl::StatusOr<std::vector<store::v1::UserRecord>> Users() const;
+  // The jobs from `newest` down that ended in `state`, at most `limit`: one owner's, or everyone's.
+  absl::StatusOr<std::vector<JobId>> EndedJobs(std::optional<std::string_view> owner,
+                                               v1::JobState state, JobId newest,
+                                               size_t limit) const;
   // Visits the jobs from `newest` down, as they stood at the call, until `visit` returns false.
   absl::Status VisitJobs(std::optional<JobId> newest,
                          absl::FunctionRef<bool(JobRecord)> visit) const;
@@ -88,12 +95,21 @@ class Store {
   // After one failure RocksDB refuses every write, until this succeeds.
   absl::Status Recover();
   absl::Status LoadOrMakeIdentity(std::string local_owner);
+  absl::Status Migrate();
+  // Rewrites every file, so that values which have been replaced are really gone.
+  absl::Status EraseOldValues();
+  // Removes the environments that no job has. DATA_LOSS if one that a job has is missing.
+  absl::Status CheckEnvironments();
+  absl::Status PutSpec(JobRecord& record, v1::JobSpec spec, Batch& batch);
+  // The first key from `start` on that has the prefix. Empty if there is none.
+  absl::StatusOr<std::string> FirstKey(std::string_view prefix, std::string_view start) const;
   absl::StatusOr<std::string> Get(const std::string& key) const;
   absl::Status VisitValues(std::string_view prefix,
                            absl::FunctionRef<absl::Status(std::string_view)> visit) const;
 
   const Path folder_;
   const CommitMark mark_;
+  Environments environments_;
   mutable absl::Mutex mutex_;
   // Each use holds a share, so that Recover can tell when there is none.
   std::shared_ptr<rocksdb::DB> db_ ABSL_GUARDED_BY(mutex_);

@@ -19,22 +19,22 @@ const unsigned char* AsBytes(const std::string& text) {
 
 }  // namespace
 
-std::string WorkerCredentials::Issue(AttemptId attempt) const {
-  const std::string name = ToString(attempt);
+std::string WorkerCredentials::Issue(WorkerId worker) const {
+  const std::string name = ToString(worker);
   std::string mac(32, '\0');
   CHECK(HMAC(EVP_sha256(), secret_.data(), static_cast<int>(secret_.size()), AsBytes(name),
              name.size(), reinterpret_cast<unsigned char*>(mac.data()), nullptr));
   return absl::StrCat(kPrefix, name, ":", absl::BytesToHexString(mac));
 }
 
-std::optional<AttemptId> WorkerCredentials::Verify(std::string_view credential) const {
+std::optional<WorkerId> WorkerCredentials::Verify(std::string_view credential) const {
   const std::string_view rest = absl::StripPrefix(credential, kPrefix);
-  const std::optional<AttemptId> attempt = ParseAttemptId(rest.substr(0, rest.find(':')));
-  if (!attempt) return std::nullopt;
-  const std::string expected = Issue(*attempt);
+  const std::optional<WorkerId> worker = ParseWorkerId(rest.substr(0, rest.find(':')));
+  if (!worker) return std::nullopt;
+  const std::string expected = Issue(*worker);
   const bool same = expected.size() == credential.size() &&
                     CRYPTO_memcmp(expected.data(), credential.data(), expected.size()) == 0;
-  return same ? attempt : std::nullopt;
+  return same ? worker : std::nullopt;
 }
 
 bool WorkerCredentials::LooksLikeOne(std::string_view text) { return text.starts_with(kPrefix); }

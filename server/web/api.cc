@@ -107,7 +107,7 @@ absl::StatusOr<Response> PartOfAttempt(const Backend& backend, AttemptId attempt
   ASSIGN_OR_RETURN(const Bytes to, Offset(request, "to", std::numeric_limits<Bytes>::max()));
   if (part == "memory") {
     ASSIGN_OR_RETURN(std::string lines,
-                     ReadMemoryHistory(MemoryHistoryFile(backend.layout, attempt), from));
+                     ReadMemoryHistory(MemoryHistoryFile(backend.layout, {attempt}), from));
     return Response{.body = std::move(lines)};
   }
   if (part == "metrics") {

@@ -49,10 +49,10 @@ Bytes Extend(LogWindow& window, std::string_view bytes, LogPart part) {
 
 absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, Bytes start,
                                       LogPart part) {
-  LogWindow window{.start = start, .end = start, .size = logs.Size(attempt)};
+  LogWindow window{.start = start, .end = start, .size = logs.Size({attempt})};
   while (true) {
     const Bytes before = window.end;
-    ASSIGN_OR_RETURN(const std::string bytes, logs.Read(attempt, before, kReadSize));
+    ASSIGN_OR_RETURN(const std::string bytes, logs.Read({attempt}, before, kReadSize));
     Extend(window, bytes, part);
     if (part == LogPart::kText || window.end == before || window.end - start >= kMetricsSearch ||
         (!window.chunks.empty() && std::ssize(window.chunks[0].data) >= kMetricsReturned)) {
@@ -62,10 +62,10 @@ absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, B
 }
 
 absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, AttemptId attempt, Bytes end) {
-  LogWindow window{.size = logs.Size(attempt)};
+  LogWindow window{.size = logs.Size({attempt})};
   end = std::min(end, window.size);
   window.end = std::max<Bytes>(0, end - kReadSize);
-  ASSIGN_OR_RETURN(const std::string bytes, logs.Read(attempt, window.end, end - window.end));
+  ASSIGN_OR_RETURN(const std::string bytes, logs.Read({attempt}, window.end, end - window.end));
   window.start = Extend(window, bytes, LogPart::kText);
   return window;
 }

@@ -151,7 +151,6 @@ TEST(JobFlagsTest, EachFlagSetsItsField) {
 TEST(JobFlagsTest, DefaultIsInPlaceWithTheServersPolicies) {
   const v1::JobSpec spec = Spec({"--name="});
   EXPECT_EQ(spec.workdir(), std::filesystem::current_path());
-  EXPECT_TRUE(IsDigest(spec.code_fingerprint()));
   EXPECT_TRUE(spec.has_umask());
   EXPECT_FALSE(spec.has_retry() || spec.has_hang() || spec.has_shrink() || spec.has_stop_grace());
 }

@@ -91,7 +91,7 @@ def credential_of(team, job):
 def aimed_at(job):
     """For each method that can name something of ann's, a request that does."""
     by_id = ["RerunJob", "GetJob", "FollowJob", "CancelJob", "RemoveJob", "MarkFetched"]
-    by_id += ["ResumeJob", "ListFiles"]
+    by_id += ["ResumeJob", "ListFiles", "InterruptJob"]
     secret = {"location": {"job": job}, "entry": {"digest": DIGEST, "size_bytes": len(SECRET)}}
     return {name: {"id": job} for name in by_id} | {
         "SubmitJob": {"spec": {"command": [b"true"], "after": [job]}},

@@ -1,3 +1,3 @@
 trainshed_test(kubernetes_test
-  SOURCES cluster_budget_test.cc objects_test.cc
-  DEPS kubernetes_objects scheduler absl::overload)
+  SOURCES objects_test.cc
+  DEPS kubernetes_objects)

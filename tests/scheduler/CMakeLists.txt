@@ -1,7 +1,9 @@
 trainshed_test(scheduler_test
-  SOURCES fair_share_test.cc gpu_placement_test.cc gpu_recovery_test.cc scheduler_test.cc
-          trace_test.cc
-  DEPS scheduler trace_replay absl::overload)
+  SOURCES cluster_pool_test.cc fair_share_test.cc gpu_placement_test.cc gpu_recovery_test.cc
+          liveness_test.cc scheduler_test.cc similar_jobs_test.cc trace_test.cc
+  DEPS scheduler_pools trace_replay absl::overload)
 
-trainshed_test(simulation_test SOURCES simulation_test.cc DEPS scheduler)
+trainshed_test(simulation_test
+  SOURCES simulation/checker.cc simulation/simulation.cc simulation/simulation_test.cc
+  DEPS scheduler_pools absl::overload)
 target_compile_options(simulation_test PRIVATE -O1)

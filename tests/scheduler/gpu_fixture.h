@@ -101,8 +101,8 @@ class GpuTest : public SchedulerTest {
 
   std::string GpuOf(JobId job) { return Of(job).gpus.at(0).device; }
   Bytes BudgetOf(JobId job) { return Of(job).gpus.at(0).budget; }
-  GpuLimits GpuLimitsOf(JobId job) const { return scheduler_.GpuLimitsOf(job).at(0); }
-  const Ledger& FirstGpu() const { return scheduler_.devices().at(1).ledger(); }
+  GpuLimits GpuLimitsOf(JobId job) const { return scheduler_.GpusOf(job).at(0).limits; }
+  DeviceView FirstGpu() const { return scheduler_.Devices().at(1); }
 
   std::map<std::string, Card> cards_;
 };

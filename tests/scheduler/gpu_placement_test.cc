@@ -58,7 +58,7 @@ TEST_F(GpuTest, SeveralGpusComeAllAtOnceAndOfOneKind) {
   const JobId pair = Submit(Capped(GiB(6), 2));
   EXPECT_FALSE(Of(pair).running);
   EXPECT_THAT(Why(pair), HasSubstr("it needs 2 GPUs at once, and 1 could take it now"));
-  EXPECT_EQ(scheduler_.devices().at(2).ledger().charged(), 0);
+  EXPECT_EQ(scheduler_.Devices().at(2).charged, 0);
   Finish(first);
   EXPECT_THAT(Of(pair).gpus, SizeIs(2));
 }
@@ -208,16 +208,16 @@ TEST_F(GpuTest, WithoutFiguresForProcessesAJobIsNotChargedTwice) {
   // The driver's figure comes before the worker's, and includes a context.
   card.jobs[job] = GiB(5) + MiB(400);
   Read();
-  EXPECT_EQ(FirstGpu().others(), GiB(2));
+  EXPECT_EQ(FirstGpu().others, GiB(2));
   Tell(job, {GiB(7), GiB(7)});
   Read();
-  EXPECT_EQ(FirstGpu().others(), GiB(2));
+  EXPECT_EQ(FirstGpu().others, GiB(2));
   card.jobs[job] = GiB(7) + MiB(400);
   ReadFor(absl::Seconds(2));
-  EXPECT_EQ(FirstGpu().Free(), GiB(6));
+  EXPECT_EQ(FirstGpu().offered - FirstGpu().charged, GiB(6));
   card.others = GiB(6);
   Read();
-  EXPECT_GT(FirstGpu().others(), GiB(5));
+  EXPECT_GT(FirstGpu().others, GiB(5));
 }
 
 TEST_F(GpuTest, AGpuOutOfServiceKeepsOnlyJobsThatNeedOneWaiting) {
@@ -288,8 +288,8 @@ TEST_F(GpuTest, ManagedMemoryIsNotCountedAgainAsAnotherProgramsMemory) {
   reading.itemized = false;
   reading.jobs[job] = MiB(500);
   Apply(GpuMeasured{reading});
-  EXPECT_EQ(FirstGpu().others(), 0);
-  EXPECT_EQ(FirstGpu().UseOf(job), GiB(10));
+  EXPECT_EQ(FirstGpu().others, 0);
+  EXPECT_EQ(FirstGpu().used, GiB(10));
 }
 
 }  // namespace

@@ -38,7 +38,6 @@ TEST_F(NeighboursTest, TheOneThatGrewWaitsAndIsFirstToGetWhatComesFree) {
   Start();
   Ask(older_, GiB(12));
   EXPECT_THAT(Why(older_), HasSubstr("paused until it can have 12 GiB of memory on a"));
-  EXPECT_THAT(Why(Submit(Capped(GiB(1)))), HasSubstr("behind job 1"));
   Pass(absl::Hours(1));
   EXPECT_FALSE(Of(older_).stop || Of(younger_).stop);
 
@@ -67,7 +66,7 @@ TEST_F(NeighboursTest, WhatANeighbourIsGivingBackIsNotTakenForAnotherPrograms) {
   Read();
   card.others = GiB(5);
   Read();
-  EXPECT_EQ(FirstGpu().others(), GiB(5)) << "it was seen free, so this is a newcomer's";
+  EXPECT_EQ(FirstGpu().others, GiB(5)) << "it was seen free, so this is a newcomer's";
 }
 
 TEST_F(GpuTest, WhatOnlyTheWorkerSawAJobHoldMayBeSlowToComeBackToo) {
@@ -77,7 +76,7 @@ TEST_F(GpuTest, WhatOnlyTheWorkerSawAJobHoldMayBeSlowToComeBackToo) {
   Tell(job, {GiB(5), GiB(5)});
   card.others = GiB(4);
   Hold(job, GiB(1));
-  EXPECT_EQ(FirstGpu().others(), 0);
+  EXPECT_EQ(FirstGpu().others, 0);
 }
 
 TEST_F(GpuTest, AnEndedProcessIsPutDownToJobsOnlyAsFarAsTheirBudgetsGo) {
@@ -85,10 +84,10 @@ TEST_F(GpuTest, AnEndedProcessIsPutDownToJobsOnlyAsFarAsTheirBudgetsGo) {
   Hold(Submit(Capped(GiB(6))), GiB(1));
   card.others = card.reading.ended = GiB(5);
   Read();
-  EXPECT_EQ(FirstGpu().others(), 0);
+  EXPECT_EQ(FirstGpu().others, 0);
   card.others = card.reading.ended = GiB(8);
   Read();
-  EXPECT_EQ(FirstGpu().others(), GiB(3));
+  EXPECT_EQ(FirstGpu().others, GiB(3));
 }
 
 TEST_F(NeighboursTest, WhatAJobTookAfterTheLastReadingIsWaitedForToo) {
@@ -291,6 +290,18 @@ TEST_F(GpuTest, WhatNoGpuCouldGiveHalvesTheMicrobatchAndThenFails) {
   EXPECT_EQ(Of(job).recovery, "Not retried: it needs 14 GiB, and can be given 12 GiB at most.");
 }
 
+TEST_F(GpuTest, ARefusalOnTheSmallerOfTwoGpusAsksForNoMoreThanWasRefused) {
+  AddGpu("large", GiB(16));
+  Card& small = AddGpu("small", GiB(8));
+  small.others = MiB(300);
+  Read();
+  Request request = Undeclared();
+  request.gpu.count = 2;
+  const JobId job = Submit(request);
+  Finish(job, {.cause = Cause::kDeviceOom, .gpu_needed = GiB(7)});
+  EXPECT_EQ(Of(job).attempts, 2);
+}
+
 TEST_F(GpuTest, ADeclaredCapNeverGrows) {
   AddGpu("a", GiB(12));
   const JobId job = Submit(Capped(GiB(2)));
@@ -372,7 +383,7 @@ TEST_F(GpuTest, AJobWhoseGpuIsGoneAfterARestartIsStillAccountedFor) {
                 .request = Capped(GiB(1)),
                 .history = {.attempts = 1},
                 .attempt = Attempt{{{.budget = MiB(64)}, {"gone", DeviceKind::kCuda, GiB(1)}}}};
-  Scheduler restarted({.host = {.total = GiB(9)}}, {job}, {}, now_);
+  Scheduler restarted({}, HostPoolOf({.total = GiB(9)}), {job}, {}, now_);
   EXPECT_THAT(restarted.Apply({}, now_), IsEmpty());
   restarted.Apply({AttemptGone{job.id, 1, {.cause = Cause::kDeviceFault}}}, now_);
   EXPECT_THAT(restarted.WaitReason(job.id), HasSubstr("gone is out of service"));

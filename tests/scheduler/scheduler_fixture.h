@@ -8,6 +8,7 @@
 
 #include "absl/functional/overload.h"
 #include "gtest/gtest.h"
+#include "scheduler/host/host_pool.h"
 #include "scheduler/scheduler.h"
 
 namespace trainshed::scheduler {
@@ -47,6 +48,27 @@ class SchedulerTest : public testing::Test {
     Apply(UsageReported{job, seen_[job].attempts, budget + 1, budget + 1, budget, has_checkpoint});
   }
 
+  // As Pause, for a job without a checkpoint that has run for so long.
+  void PauseAfter(JobId job, absl::Duration run_time) {
+    const Bytes budget = seen_[job].budget;
+    Apply(UsageReported{.job = job,
+                        .attempt = seen_[job].attempts,
+                        .used = budget + 1,
+                        .paused_at = budget,
+                        .run_time = run_time});
+  }
+
+  // Lets the job grow for as long as it is given more, or until it uses `size`.
+  void GrowTo(JobId job, Bytes size) {
+    for (Bytes budget = 0; std::exchange(budget, seen_[job].budget) != seen_[job].budget;) {
+      budget >= size ? Use(job, size) : Pause(job);
+    }
+  }
+
+  void KeepBusy(JobId job) {
+    Apply(UsageReported{.job = job, .attempt = seen_[job].attempts, .used = MiB(1), .busy = true});
+  }
+
   void End(JobId job, Outcome outcome = {}) {
     Apply(AttemptGone{job, seen_[job].attempts, std::move(outcome)});
   }
@@ -56,7 +78,8 @@ class SchedulerTest : public testing::Test {
   }
 
   void OthersHold(Bytes size) {
-    Apply(HostMeasured{{GiB(9) - scheduler_.host().used() - size, "browser (pid 7, 3 GiB)"}});
+    Apply(HostMeasured{
+        {GiB(9) - scheduler_.Devices().front().used - size, "browser (pid 7, 3 GiB)"}});
   }
 
   void Pass(absl::Duration time) {
@@ -70,7 +93,8 @@ class SchedulerTest : public testing::Test {
   std::string Why(JobId job) const { return scheduler_.WaitReason(job); }
 
   absl::Time now_ = absl::UnixEpoch();
-  Scheduler scheduler_{{.host = {.total = GiB(9), .headroom = GiB(1)}, .cpus = 4}, {}, {}, now_};
+  Scheduler scheduler_{
+      {.cpus = 4}, HostPoolOf({.total = GiB(9), .headroom = GiB(1)}), {}, {}, now_};
 
  private:
   void Record(const std::vector<Action>& actions) {

@@ -120,7 +120,7 @@ TEST_F(AdmissionTest, AFailureCancelsAWholeChain) {
 }
 
 TEST_F(AdmissionTest, DrainingStartsNothing) {
-  Apply(DrainRequested{});
+  Apply(DrainChanged{});
   EXPECT_THAT(Why(Submit()), HasSubstr("draining"));
 }
 
@@ -206,7 +206,7 @@ TEST_F(BudgetTest, TheJobThatGrewPausesAndGetsFreedMemoryFirst) {
   const JobId neighbour = Submit(Declared(GiB(6)));
   const JobId queued = Submit(Declared(GiB(6)));
   Pause(grower);
-  Pass(absl::Hours(5));
+  Pass(absl::Minutes(9));
   EXPECT_THAT(Why(grower), HasSubstr("paused until it can have more than 2 GiB"));
   EXPECT_FALSE(Of(grower).stop || Of(neighbour).stop);
   End(neighbour);
@@ -380,7 +380,7 @@ TEST_F(RecoveryTest, AJobOnDemandRestsAfterAnyEndingUntilItIsWoken) {
     End(job, {.cause = cause});
     Pass(absl::Hours(1));
     EXPECT_EQ(Why(job), "waiting for a client to connect");
-    EXPECT_EQ(scheduler_.host().charged(), 0);
+    EXPECT_EQ(scheduler_.Devices().front().charged, 0);
     Apply(WakeRequested{job});
     ASSERT_TRUE(Of(job).running);
   }
@@ -394,7 +394,7 @@ TEST_F(RecoveryTest, AnOldAttemptsReportsAreIgnored) {
   Apply(UsageReported{job, /*attempt=*/1, GiB(7)});
   Apply(AttemptGone{job, /*attempt=*/1, {}});
   EXPECT_TRUE(Of(job).running);
-  EXPECT_EQ(scheduler_.host().used(), 0);
+  EXPECT_EQ(scheduler_.Devices().front().used, 0);
 }
 
 }  // namespace

@@ -7,7 +7,9 @@
 
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
+#include "scheduler/host/host_pool.h"
 #include "server/jobs/spec.h"
+#include "server/users/credentials.h"
 #include "tests/base/scratch_folder.h"
 
 namespace trainshed::server {
@@ -24,13 +26,16 @@ class NotingExecutor final : public Executor {
   absl::Status Check(const std::string& /*owner*/, const v1::JobSpec& /*spec*/) const override {
     return absl::OkStatus();
   }
-  void Start(AttemptId attempt, const v1::Job& /*job*/, std::string /*credential*/) override {
-    Note("start ", attempt);
+  void Start(WorkerId worker, const v1::Job& /*job*/, const std::string& /*node*/,
+             std::string /*credential*/) override {
+    Note("start ", worker);
   }
-  void Stop(AttemptId attempt) override { Note("stop ", attempt); }
-  void Release(AttemptId attempt) override { Note("release ", attempt); }
-  absl::StatusOr<std::vector<AttemptId>> List() const override { return left_over; }
-  std::map<pid_t, AttemptId> Locate(const std::vector<pid_t>& /*processes*/) const override {
+  bool StartsPromptly() const override { return true; }
+  void Complete(v1::ClaimAttemptResponse& /*response*/) const override {}
+  void Stop(WorkerId worker) override { Note("stop ", worker); }
+  void Release(WorkerId worker) override { Note("release ", worker); }
+  absl::StatusOr<std::vector<WorkerId>> List() const override { return left_over; }
+  std::map<pid_t, WorkerId> Locate(const std::vector<pid_t>& /*processes*/) const override {
     return {};
   }
   std::vector<v1::Protection> Protections() const override { return {}; }
@@ -43,12 +48,12 @@ class NotingExecutor final : public Executor {
     return std::exchange(calls_, {});
   }
 
-  std::vector<AttemptId> left_over;
+  std::vector<WorkerId> left_over;
 
  private:
-  void Note(const std::string& call, AttemptId attempt) {
+  void Note(const std::string& call, WorkerId worker) {
     const absl::MutexLock lock(mutex_);
-    calls_.push_back(call + ToString(attempt));
+    calls_.push_back(call + ToString(worker));
   }
 
   absl::Mutex mutex_;
@@ -72,7 +77,8 @@ class FailingDisk {
 
 class CoordinatorTest : public ScratchFolderTest {
  protected:
-  static constexpr AttemptId kFirst{JobId{1}, 1};
+  static constexpr WorkerId kFirst{{JobId{1}, 1}};
+  static constexpr WorkerId kSecondRank{kFirst.attempt, 1};
 
   CoordinatorTest() { Restart(); }
 
@@ -80,9 +86,10 @@ class CoordinatorTest : public ScratchFolderTest {
     coordinator_.reset();
     store_.reset();
     store_ = Store::Open({root_}, "owner").value();
-    const scheduler::Config config{.host = {.total = TotalHostMemory().value()}, .max_running = 1};
+    const scheduler::PoolMaker pool = scheduler::HostPoolOf({.total = TotalHostMemory().value()});
     coordinator_ = Coordinator::Recover({store_.get(), &reserve_, &executor_, &probe_, gpus_.get()},
-                                        {[](JobId) {}, [](const JobRecord&) {}, [] {}}, config, 10)
+                                        {[](JobId) {}, [](const JobRecord&) {}, [] {}},
+                                        {.max_running = 1}, pool, 10)
                        .value();
   }
 
@@ -95,10 +102,30 @@ class CoordinatorTest : public ScratchFolderTest {
     return coordinator_->Submit({"owner", NormalizeSpec(spec).value(), "", deadline});
   }
 
-  absl::Status Report(v1::Cause cause) {
+  absl::Status Report(v1::Cause cause, WorkerId worker = kFirst, bool obeyed_stop = false) {
     v1::AttemptResult result;
     result.set_cause(cause);
-    return coordinator_->ReportResult(kFirst, result);
+    result.set_obeyed_stop(obeyed_stop);
+    return coordinator_->ReportResult(worker, result);
+  }
+
+  void ReportPhase(WorkerId worker, v1::Phase phase) {
+    v1::AttendRequest usage;
+    usage.set_phase(phase);
+    coordinator_->ReportUsage(worker, usage);
+  }
+
+  // No pool makes such an attempt, so its record is written by hand.
+  void StartWithTwoWorkers() {
+    ASSERT_TRUE(Submit().ok());
+    coordinator_.reset();
+    JobRecord record = store_->GetJob(JobId{1}).value();
+    record.mutable_live()->add_workers()->set_phase(v1::PHASE_PREPARING);
+    Store::Batch batch;
+    batch.UpdateJob(record);
+    ASSERT_TRUE(store_->Commit(batch).ok());
+    executor_.TakeCalls();
+    Restart();
   }
 
   v1::Job Get(int64_t id) { return coordinator_->Get(JobId{id}).value(); }
@@ -132,7 +159,7 @@ TEST_F(CoordinatorTest, ARetryWaitsUntilTheOldWorkerIsProvenGone) {
   ASSERT_TRUE(Report(v1::CAUSE_KILLED).ok());
   ASSERT_TRUE(Report(v1::CAUSE_NONE).ok());
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1"));
-  coordinator_->OnGone(kFirst, "");
+  coordinator_->OnEnded(kFirst, {});
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("release 1.1", "start 1.2"));
   EXPECT_EQ(Get(1).attempts(0).cause(), v1::CAUSE_KILLED);
   EXPECT_TRUE(absl::IsPermissionDenied(Report(v1::CAUSE_NONE)));
@@ -141,9 +168,73 @@ TEST_F(CoordinatorTest, ARetryWaitsUntilTheOldWorkerIsProvenGone) {
 TEST_F(CoordinatorTest, ARestartAdoptsLiveAttemptsAndClearsAwayOthers) {
   ASSERT_TRUE(Submit().ok());
   executor_.TakeCalls();
-  executor_.left_over = {kFirst, {JobId{7}, 2}};
+  executor_.left_over = {kFirst, {{JobId{7}, 2}}};
   Restart();
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1", "release 7.2"));
+}
+
+TEST_F(CoordinatorTest, ThePhaseIsThatOfTheLastWorkerAndIsStored) {
+  StartWithTwoWorkers();
+  const auto stored_phase = [&] {
+    Restart();
+    return Get(1).attempts(0).phase();
+  };
+  ReportPhase(kFirst, v1::PHASE_RUNNING);
+  EXPECT_EQ(stored_phase(), v1::PHASE_PREPARING);
+  // As a worker of the first release reports.
+  ReportPhase(kSecondRank, v1::PHASE_UNSPECIFIED);
+  EXPECT_EQ(stored_phase(), v1::PHASE_RUNNING);
+  ReportPhase(kFirst, v1::PHASE_SUSPENDED);
+  EXPECT_EQ(stored_phase(), v1::PHASE_SUSPENDED);
+  for (const WorkerId worker : {kFirst, kSecondRank})
+    ASSERT_TRUE(Report(v1::CAUSE_NONE, worker).ok());
+  EXPECT_EQ(stored_phase(), v1::PHASE_DELIVERING);
+  for (const WorkerId worker : {kFirst, kSecondRank}) coordinator_->OnEnded(worker, {});
+  EXPECT_EQ(stored_phase(), v1::PHASE_UNSPECIFIED);
+  EXPECT_EQ(Get(1).state(), v1::JOB_STATE_SUCCEEDED);
+}
+
+TEST_F(CoordinatorTest, AWorkerThatFailsStopsTheOthersAndGivesTheAttemptItsCause) {
+  StartWithTwoWorkers();
+  EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1", "start 1.1.r1"));
+  EXPECT_TRUE(coordinator_->Claim(kFirst, "one")->granted());
+  EXPECT_EQ(coordinator_->Claim(kSecondRank, "other")->rank(), 1);
+  ASSERT_TRUE(Report(v1::CAUSE_NATIVE_CRASH, kSecondRank).ok());
+  coordinator_->OnEnded(kSecondRank, {});
+  Restart();
+  EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1"));
+  EXPECT_EQ(coordinator_->Orders(kFirst)->stop().reason(), "its worker of rank 1 failed");
+  EXPECT_EQ(Get(1).wait_reason(), "stopping: its worker of rank 1 failed");
+
+  ASSERT_TRUE(Report(v1::CAUSE_CANCELLED, kFirst, /*obeyed_stop=*/true).ok());
+  coordinator_->OnEnded(kFirst, {});
+  EXPECT_EQ(Get(1).attempts(0).cause(), v1::CAUSE_NATIVE_CRASH);
+  EXPECT_THAT(executor_.TakeCalls(), ElementsAre("release 1.1", "release 1.1.r1", "start 1.2"));
+}
+
+TEST(WorkerCredentialsTest, EachRankHasItsOwnAndRankZeroHasTheAttempts) {
+  const WorkerCredentials credentials("secret");
+  const WorkerId first{{JobId{7}, 2}};
+  const WorkerId other{first.attempt, 3};
+  EXPECT_EQ(credentials.Issue(first),
+            "worker:7.2:"
+            "5a884739131a52a20183eaac0a2e3e3c203da1c05f53977630be204c9960017b");
+  EXPECT_EQ(credentials.Verify(credentials.Issue(other)), other);
+  EXPECT_EQ(credentials.Verify("worker:7.2.r3:" + credentials.Issue(first).substr(11)),
+            std::nullopt);
+  for (const char* name : {"7.2.r0", "7.2.r", "7.2.r-1", "7.2.r03", "7.r1"}) {
+    EXPECT_EQ(ParseWorkerId(name), std::nullopt) << name;
+  }
+}
+
+TEST_F(CoordinatorTest, JobsStartAgainOnceTheLastDrainIsUndone) {
+  ASSERT_TRUE(Submit().ok());
+  coordinator_->BeginDrain();
+  coordinator_->BeginDrain();
+  coordinator_->EndDrain();
+  EXPECT_TRUE(coordinator_->Summarize().draining);
+  coordinator_->EndDrain();
+  EXPECT_FALSE(coordinator_->Summarize().draining);
 }
 
 TEST_F(CoordinatorTest, NothingIsDoneOrShownUntilItCanBeCommitted) {
@@ -152,7 +243,7 @@ TEST_F(CoordinatorTest, NothingIsDoneOrShownUntilItCanBeCommitted) {
   ASSERT_TRUE(Report(v1::CAUSE_NONE).ok());
   executor_.TakeCalls();
   std::optional<FailingDisk> disk(std::in_place);
-  coordinator_->OnGone(kFirst, "");
+  coordinator_->OnEnded(kFirst, {});
   const absl::Status refused = Submit().status();
   const v1::Job first = Get(1);
   const v1::Job second = Get(2);

@@ -22,9 +22,9 @@ class LogTest : public ScratchFolderTest {
   }
 
   AttemptId Last() const { return {JobId{1}, job_.attempts_size()}; }
-  void Append(std::string_view bytes) { CHECK_OK(logs_.Append(Last(), logs_.Size(Last()), bytes)); }
+  void Append(std::string_view bytes) { CHECK_OK(logs_.Append({Last()}, logs_.Size({Last()}), bytes)); }
   std::string Frame(std::string_view text) const {
-    return EncodeFrame({LogStream::kStdout, text}, logs_.Size(Last()));
+    return EncodeFrame({LogStream::kStdout, text}, logs_.Size({Last()}));
   }
 
   void Retry() {
@@ -46,10 +46,10 @@ class LogTest : public ScratchFolderTest {
 };
 
 TEST_F(LogTest, DataThatIsRepeatedOrOutOfOrderIsIgnored) {
-  EXPECT_EQ(logs_.Append(Last(), 0, "abc")->size, 3);
-  EXPECT_EQ(logs_.Append(Last(), 0, "abc")->size, 3);
-  EXPECT_EQ(logs_.Append(Last(), 9, "xyz")->size, 3);
-  EXPECT_EQ(logs_.Read(Last(), 0, 100).value(), "abc");
+  EXPECT_EQ(logs_.Append({Last()}, 0, "abc")->size, 3);
+  EXPECT_EQ(logs_.Append({Last()}, 0, "abc")->size, 3);
+  EXPECT_EQ(logs_.Append({Last()}, 9, "xyz")->size, 3);
+  EXPECT_EQ(logs_.Read({Last()}, 0, 100).value(), "abc");
 }
 
 TEST_F(LogTest, HalfAFrameWaitsForTheRestOrForTheAttemptsEnd) {

@@ -23,7 +23,7 @@ v1::JobSpec With(const char* name, const char* value, bool inherited = false) {
 }
 
 bool Alike(const v1::JobSpec& a, const v1::JobSpec& b) {
-  return ProfileKey("owner", a) == ProfileKey("owner", b);
+  return ProfileKey("owner", a, "code") == ProfileKey("owner", b, "code");
 }
 
 using Pairs = std::vector<std::pair<const char*, const char*>>;
@@ -58,7 +58,8 @@ TEST(LikenessTest, AnythingThatMaySizeTheJobMakesANewOne) {
   }
   EXPECT_FALSE(Alike(With("LAYERS", "2"), With("LAYERS", "24")));
   EXPECT_FALSE(Alike(With("BATCH_SIZE", "2", true), With("BATCH_SIZE", "24", true)));
-  EXPECT_NE(ProfileKey("one", Running("")), ProfileKey("another", Running("")));
+  EXPECT_NE(ProfileKey("one", Running(""), ""), ProfileKey("another", Running(""), ""));
+  EXPECT_NE(ProfileKey("one", Running(""), "code"), ProfileKey("one", Running(""), "other code"));
 }
 
 }  // namespace

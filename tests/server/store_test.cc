@@ -64,9 +64,7 @@ TEST(StoreTest, ADiskThatFillsAgainAndAgainNeitherHangsItNorLosesACommit) {
     record.set_id(number);
     v1::JobSpec spec;
     spec.add_command(std::string(900, 'x'));
-    Store::Batch batch;
-    batch.AddJob(record, spec);
-    return store->Commit(batch);
+    return store->AddJob(record, spec);
   };
 
   alarm(120);  // A hang fails the test, and does not stop the suite.

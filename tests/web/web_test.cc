@@ -114,7 +114,7 @@ class MemoryHistoryTest : public ScratchFolderTest {
 
   std::string Lines() const { return ReadMemoryHistory(file_, 0).value(); }
 
-  const Path file_ = MemoryHistoryFile({root_}, kAttempt);
+  const Path file_ = MemoryHistoryFile({root_}, {kAttempt});
   bool has_room_ = true;
   MemoryRecorder recorder_{file_, [this](Bytes) { return has_room_; }};
 };
@@ -146,8 +146,8 @@ TEST_F(MemoryHistoryTest, ADayTakesFewLines) {
 class LogWindowTest : public ScratchFolderTest {
  protected:
   void Append(LogStream stream, const std::string& payload) {
-    const Bytes size = logs_.Size(kAttempt);
-    CHECK_OK(logs_.Append(kAttempt, size, EncodeFrame({stream, payload}, size)));
+    const Bytes size = logs_.Size({kAttempt});
+    CHECK_OK(logs_.Append({kAttempt}, size, EncodeFrame({stream, payload}, size)));
   }
 
   static std::string TextOf(const LogWindow& window) {
@@ -170,7 +170,7 @@ TEST_F(LogWindowTest, WindowsInEitherDirectionHoldEveryByteOnce) {
     (is_metric ? metrics : text) += payload;
   }
   std::string forward;
-  for (Bytes at = 0; at < logs_.Size(kAttempt);) {
+  for (Bytes at = 0; at < logs_.Size({kAttempt});) {
     const LogWindow window = ReadLogFrom(logs_, kAttempt, at, LogPart::kText).value();
     ASSERT_GT(window.end, at);
     forward += TextOf(window);
@@ -190,9 +190,9 @@ TEST_F(LogWindowTest, WindowsInEitherDirectionHoldEveryByteOnce) {
 
 TEST_F(LogWindowTest, WaitsForAFrameThatIsHalfThere) {
   Append(LogStream::kStdout, "whole");
-  const Bytes size = logs_.Size(kAttempt);
+  const Bytes size = logs_.Size({kAttempt});
   const std::string frame = EncodeFrame({LogStream::kStdout, "half"}, size);
-  CHECK_OK(logs_.Append(kAttempt, size, frame.substr(0, 10)));
+  CHECK_OK(logs_.Append({kAttempt}, size, frame.substr(0, 10)));
   const LogWindow window = ReadLogUpTo(logs_, kAttempt, GiB(1)).value();
   EXPECT_EQ(TextOf(window), "whole");
   EXPECT_EQ(window.end, size);

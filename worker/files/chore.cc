@@ -14,7 +14,11 @@ constexpr absl::Duration kReportInterval = absl::Seconds(1);
 
 }  // namespace
 
-Chore Chore::BeforeCommand(ControlChannel* control) { return Chore(control); }
+Chore Chore::BeforeCommand(ControlChannel* control) {
+  Chore chore(control);
+  chore.usage_.set_phase(v1::PHASE_PREPARING);
+  return chore;
+}
 
 Chore Chore::AfterCommand(ControlChannel* control, v1::AttendRequest usage, absl::Duration grace) {
   Chore chore(control);

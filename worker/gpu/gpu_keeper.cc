@@ -55,7 +55,11 @@ void GpuKeeper::Check(const v1::AttendResponse& orders, bool current, absl::Time
     // A cap has to hold the job's trials too.
     gpu.peak.Observe(count, gpu.uncounted, gpu.grant.hard_cap() ? count : gpu.reading.needed, now);
     gpu.at_work = gpu.at_work || !gpu.orders.has_trial_limit_bytes();
-    tally_->SetLimits(index, gpu.Limits(current));
+    GuardLimits limits = gpu.Limits(current);
+    if (now < no_waiting_until_) limits.worth_waiting = 0;
+    // The budget of an attempt that is being stopped no longer grows.
+    if (orders.has_stop()) limits.room = limits.budget;
+    tally_->SetLimits(index, limits);
   }
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <deque>
 #include <memory>
 #include <optional>
@@ -29,6 +30,9 @@ class GpuKeeper {
 
   // Orders that are not `current` may carry a reading from long ago.
   void Check(const v1::AttendResponse& orders, bool current, absl::Time now);
+
+  // Until then no allocation waits for a neighbour: a thread that waits in one handles no signal.
+  void RefuseToWaitUntil(absl::Time time) { no_waiting_until_ = std::max(no_waiting_until_, time); }
 
   // It has passed a hard cap, by allocations that the guard did not see.
   bool broke_cap() const;
@@ -69,6 +73,7 @@ class GpuKeeper {
 
   std::unique_ptr<GuardTally> tally_;
   std::vector<Gpu> gpus_;
+  absl::Time no_waiting_until_ = absl::InfinitePast();
 };
 
 }  // namespace trainshed::worker

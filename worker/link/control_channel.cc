@@ -9,10 +9,12 @@ constexpr absl::Duration kHeartbeat = absl::Milliseconds(500);
 
 }  // namespace
 
-ControlChannel::ControlChannel(const ServerLink* link, v1::AttendResponse orders, Observer observer)
+ControlChannel::ControlChannel(const ServerLink* link, v1::AttendResponse orders,
+                               v1::AttendRequest usage, Observer observer)
     : link_(link),
       observer_(std::move(observer)),
       orders_(std::move(orders)),
+      usage_(std::move(usage)),
       listener_(&ControlChannel::Listen, this) {}
 
 ControlChannel::~ControlChannel() {

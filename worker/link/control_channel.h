@@ -16,7 +16,8 @@ class ControlChannel {
   using Observer = std::function<void(const v1::AttendResponse&)>;
 
   // `link` must outlive this object. `observer` sees all later orders, on a thread of this object.
-  ControlChannel(const ServerLink* link, v1::AttendResponse orders, Observer observer);
+  ControlChannel(const ServerLink* link, v1::AttendResponse orders, v1::AttendRequest usage,
+                 Observer observer);
   ~ControlChannel();
 
   // If the server has disowned the attempt, they say to kill it.

@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "base/host_memory.h"
+
 namespace trainshed::worker {
 namespace {
 
@@ -20,10 +22,7 @@ constexpr Bytes kGrowingLeeway = MiB(256);
 constexpr Bytes kHardCapDoubt = MiB(64);
 constexpr Bytes kGrowingDoubt = MiB(512);
 constexpr Bytes kLastResort = MiB(256);
-
-Bytes MachineAvailable() {
-  return FindNumber(ReadFile("/proc/meminfo").value_or(""), "MemAvailable").value_or(kLastResort);
-}
+constexpr absl::Duration kTimeToAnswer = absl::Seconds(3);
 
 }  // namespace
 
@@ -38,12 +37,23 @@ Watchdog::Watchdog(ProcessTree* tree, Meter* meter, Bytes budget, bool hard_cap)
 }
 
 void Watchdog::SetBudget(Bytes budget) {
-  if (std::exchange(budget_, budget) != budget) meter_->SetBudget(budget);
+  if (std::exchange(budget_, budget) != budget) meter_->SetBudget(Edge());
 }
 
 void Watchdog::StopPausing() {
-  if (!cap_) cap_ = std::max(budget_, used()) + kGrowingLeeway;
+  if (!cap_) {
+    cap_ = reprieve_edge_ = std::max(budget_, used()) + kGrowingLeeway;
+    meter_->SetBudget(Edge());
+  }
   if (std::exchange(paused_, false)) tree_->Thaw();
+}
+
+void Watchdog::Reprieve() {
+  if (!std::exchange(paused_, false)) return;
+  if (reprieve_edge_ <= budget_) reprieve_edge_ = used() + kGrowingLeeway;
+  answer_due_ = MonotonicNow() + kTimeToAnswer;
+  meter_->SetBudget(Edge());
+  tree_->Thaw();
 }
 
 bool Watchdog::Check() {
@@ -53,15 +63,19 @@ bool Watchdog::Check() {
   const bool over = IsOverBudget();
   growing_ = used() > before + MiB(4);
   peak_ = std::max(peak_, used());
+  const bool answering = MonotonicNow() < answer_due_;
+  if (!cap_ && !answering && used() <= budget_ && std::exchange(reprieve_edge_, 0) != 0) {
+    meter_->SetBudget(budget_);
+  }
   if (!over) return true;
-  if (cap_) return false;
+  if (cap_ || answering) return false;
   tree_->Freeze();
   paused_ = true;
   return true;
 }
 
 bool Watchdog::IsOverBudget() {
-  const Bytes limit = cap_.value_or(budget_);
+  const Bytes limit = cap_.value_or(Edge());
   if (usage_.least > limit) return true;
   if (usage_.likely <= limit && usage_.most <= limit + (cap_ ? kHardCapDoubt : kGrowingDoubt))
     return false;
@@ -77,14 +91,14 @@ bool Watchdog::CheckPaused() {
   usage_ = meter_->Sample(tree_->processes());
   growing_ = used() > before + MiB(4);
   peak_ = std::max(peak_, used());
-  if (used() <= budget_) {
+  if (used() <= Edge()) {
     paused_ = false;
     tree_->Thaw();
     return true;
   }
   tree_->Freeze();  // Someone else may have forked or been continued.
   // Only a kill interrupts one huge system call, such as an mmap with MAP_POPULATE.
-  return !growing_ || MachineAvailable() >= kLastResort;
+  return !growing_ || AvailableHostMemory().value_or(kLastResort) >= kLastResort;
 }
 
 absl::Duration Watchdog::Patience() const {
@@ -93,7 +107,7 @@ absl::Duration Watchdog::Patience() const {
   most = std::min(most, growing_ ? absl::Milliseconds(5) : (MonotonicNow() - start_) / 20);
   if (!paused_) {
     const Bytes room =
-        cap_.value_or(budget_) - usage_.most + (cap_ ? kHardCapLeeway : kGrowingLeeway);
+        cap_.value_or(Edge()) - usage_.most + (cap_ ? kHardCapLeeway : kGrowingLeeway);
     most = std::min(most, absl::Seconds(static_cast<double>(room) / fastest_bytes_per_second_));
   }
   return std::max(most, absl::Milliseconds(1));

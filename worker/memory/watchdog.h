@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+
 #include "absl/time/time.h"
 #include "worker/memory/meter.h"
 #include "worker/process/process_tree.h"
@@ -16,6 +18,10 @@ class Watchdog {
   void SetBudget(Bytes budget);
   // For a job that has been asked to end: it runs on, with a little more room, and is never paused.
   void StopPausing();
+  // For a paused job that must answer its client: it gets a little more room, once, and keeps that
+  // until it is back inside its budget. If it uses that up before it could have answered, it is
+  // killed.
+  void Reprieve();
 
   // Measures the processes that the tree last found. False if the job must be killed.
   [[nodiscard]] bool Check();
@@ -29,6 +35,8 @@ class Watchdog {
   bool paused() const { return paused_; }
 
  private:
+  // What the job is paused at, while the budget may grow.
+  Bytes Edge() const { return std::max(budget_, reprieve_edge_); }
   bool IsOverBudget();
   bool CheckPaused();
 
@@ -38,6 +46,8 @@ class Watchdog {
   Bytes budget_;
   // The job is killed past it. Unset while the budget may grow.
   std::optional<Bytes> cap_;
+  Bytes reprieve_edge_ = 0;
+  absl::Time answer_due_ = absl::InfinitePast();
   Usage usage_;
   Bytes peak_ = 0;
   bool growing_ = false;

@@ -26,8 +26,9 @@ std::set<std::string> LoadedLibraries() {
 absl::Status CopyInto(const Path& folder, const Path& file) {
   RETURN_IF_ERROR(MakeFolders(folder, 0755));
   std::error_code error;
-  std::filesystem::copy_file(file, folder / file.filename(),
-                             std::filesystem::copy_options::overwrite_existing, error);
+  using std::filesystem::copy_options;
+  std::filesystem::copy(file, folder / file.filename(),
+                        copy_options::overwrite_existing | copy_options::recursive, error);
   return absl::ErrnoToStatus(error.value(),
                              absl::StrCat("cannot copy ", file.native(), " to ", folder.native()));
 }
@@ -47,7 +48,7 @@ absl::Status Inject(const Path& tree, bool with_trainer) {
   const std::set<std::string> loaded = LoadedLibraries();
   for (const std::string& name : installed) {
     if (with_trainer || name == kGuardLibraryName || name == kTracerLibraryName ||
-        loaded.contains(name)) {
+        name == kSuppliedPackagesName || loaded.contains(name)) {
       RETURN_IF_ERROR(CopyInto(tree / "lib/trainshed", guard.parent_path() / name));
     }
   }

@@ -87,6 +87,24 @@ void AddDefaults(const Path& home, Environment& environment) {
   environment.try_emplace("PYTHONFAULTHANDLER", "1");
 }
 
+// Lets any script report and save checkpoints. A job that runs a function or a kernel brings the
+// client's own version of the package, and any other gets this worker's.
+absl::Status SupplyPythonPackages(const Workspace& workspace, Environment& environment) {
+  Path packages = workspace.folders.input() / ".trainshed/site-packages";
+  if (!Exists(packages)) {
+    const absl::StatusOr<Path> installed = InstalledLibrary(kSuppliedPackagesName);
+    if (!installed.ok()) return absl::InternalError(installed.status().message());
+    packages = *installed;
+  }
+  std::string& search_path = environment["PYTHONPATH"];
+  // A job that submits another passes its own on.
+  const std::vector<std::string> folders = absl::StrSplit(search_path, ':');
+  if (std::ranges::count(folders, packages.native()) == 0) {
+    absl::StrAppend(&search_path, search_path.empty() ? "" : ":", packages.native());
+  }
+  return absl::OkStatus();
+}
+
 void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Workspace& workspace,
                      Environment& environment) {
   environment["PWD"] = workspace.workdir.native();
@@ -107,12 +125,6 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Works
   environment.erase("TRAINSHED_INPUT_DIR");
   if (!claim_response.spec().inputs().empty())
     environment["TRAINSHED_INPUT_DIR"] = workspace.folders.input().native();
-  // The Python client sends itself along, so that any script can report and save checkpoints.
-  const Path packages = workspace.folders.input() / ".trainshed/site-packages";
-  if (Exists(packages)) {
-    std::string& search_path = environment["PYTHONPATH"];
-    absl::StrAppend(&search_path, search_path.empty() ? "" : ":", packages.native());
-  }
   environment.erase("TRAINSHED_MICROBATCH");
   if (claim_response.microbatch() > 0)
     environment["TRAINSHED_MICROBATCH"] = absl::StrCat(claim_response.microbatch());
@@ -144,6 +156,7 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_
     RETURN_IF_ERROR(LeadToCopy(spec, workspace, invocation));
   }
   AddOwnVariables(claim_response, workspace, environment);
+  RETURN_IF_ERROR(SupplyPythonPackages(workspace, environment));
   DropInheritedLibraries(environment);
   RETURN_IF_ERROR(Preload(kTracerLibraryName, environment));
   environment[tracer::kTableVariable] = Trace(workspace.folders).table().native();

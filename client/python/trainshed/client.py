@@ -184,7 +184,7 @@ class Client:
         if self.is_local:
             values = {"python": sys.executable} | values
         spec = make_spec(words_of(["trainshed-trainer", *args]), values, self.is_local)
-        spec.built_in, spec.code_fingerprint = True, ""
+        spec.built_in = True
         return self._submit(spec, values, files, None)
 
     def job(self, job_id: str | int) -> Job[Any]:
@@ -251,7 +251,7 @@ class Client:
                 f"the command and its environment take {format_size(size)}; "
                 f"the limit is {format_size(self._limits.max_request_bytes)}"
             )
-        inputs = self._read_inputs(files, upload)
+        inputs = self._read_inputs(spec, files, upload)
         key = values.get("idempotency_key") or secrets.token_hex(16)
         if files:
             # What a function is called with is in its inputs, as a command's is in its words.
@@ -259,20 +259,23 @@ class Client:
             spec.checkpoint_key = hashlib.sha256(digests.encode()).hexdigest()
 
         def submit() -> Message:
-            spec.inputs = self._blobs.send_folder(dict(inputs), self._blobs.find_missing(inputs))
+            if inputs:
+                missing = self._blobs.find_missing(inputs)
+                spec.inputs = self._blobs.send_folder(dict(inputs), missing)
             return self._connection.call("SubmitJob", spec=spec, idempotency_key=key)
 
         submitted = send_and_submit(self._connection, upload, spec, submit)
         return Job(self._connection, to_status(submitted.job))
 
     def _read_inputs(
-        self, files: Mapping[str, Buffer | Path], upload: UploadPlan | None
+        self, spec: Message, files: Mapping[str, Buffer | Path], upload: UploadPlan | None
     ) -> dict[str, Content]:
         for path in files:
             if not is_relative_path(path):
                 raise InvalidOption(f"the input {path!r} could leave its folder")
         inputs = {path: Content.of(source) for path, source in files.items()}
-        inputs |= launcher.shipped_packages()
+        if launcher.runs_module(spec):
+            inputs |= launcher.shipped_packages()
         size = total_size(inputs) + (total_size(files_of(upload.entries)) if upload else 0)
         if size > self._limits.max_upload_bytes or len(inputs) > MAX_ENTRIES:
             raise TrainshedError(

@@ -147,6 +147,10 @@ class Job(Generic[T]):
         """Sends SIGTERM, or with `force` SIGKILL. It does not wait for the end."""
         return to_status(self._connection.call("CancelJob", id=self.id, force=force).job)
 
+    def let_answer(self) -> None:
+        """Lets a job that runs on demand answer an interrupt, though it is paused for memory."""
+        self._connection.call("InterruptJob", id=self.id)
+
     def rerun(self) -> Job[T]:
         """Submits an ended job again, as a new job."""
         again = self._connection.call("RerunJob", id=self.id, idempotency_key=secrets.token_hex(16))

@@ -1,4 +1,4 @@
-"""Lets a job use this package, though its Python has nothing of ours installed."""
+"""Runs a module of this very package as a job, though its Python has nothing of ours installed."""
 
 import functools
 import importlib.util
@@ -54,6 +54,11 @@ def shipped_packages() -> dict[str, Content]:
 def module_command(module: str, args: Sequence[str], version: str) -> list[bytes]:
     """The worker puts the job's Python in the place of "python3"."""
     return [os.fsencode(word) for word in ("python3", "-c", _LAUNCH, version, module, *args)]
+
+
+def runs_module(spec: Message) -> bool:
+    """Such a job exchanges pickles with this process, so the server's copy of us will not do."""
+    return list(spec.command[1:3]) == [b"-c", _LAUNCH.encode()]
 
 
 def _environment_of(spec: Message) -> dict[str, str]:

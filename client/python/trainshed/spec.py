@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from trainshed.errors import InvalidOption
-from trainshed.files.fingerprint import code_fingerprint
 from trainshed.rpc.protocol import Message, enum_number, message_class
 
 Command = Sequence[str | bytes | os.PathLike[str] | float]
@@ -130,8 +129,6 @@ def _add_folder(spec: Message, options: Mapping[str, Any], is_local: bool) -> No
         spec.mounts.add(server_path=path, name=os.fsencode(name))
     if runs_in_place(options, is_local):
         spec.workdir = _data_path("workdir", options.get("workdir") or os.getcwd(), is_local)
-        if is_local and os.path.isabs(spec.workdir):
-            spec.code_fingerprint = code_fingerprint(spec.workdir, spec.command)
 
 
 def runs_in_place(options: Mapping[str, Any], is_local: bool) -> bool:

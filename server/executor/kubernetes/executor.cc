@@ -97,10 +97,8 @@ Path CheckpointsOf(const JobFolders& folders, const v1::JobSpec& spec) {
 }
 
 v1::AttemptResult ToResult(kubernetes::Verdict verdict, bool made_progress) {
-  v1::AttemptResult result;
-  result.set_cause(static_cast<v1::Cause>(verdict.cause));
-  result.set_summary(std::move(verdict.summary));
-  result.set_advice(std::move(verdict.advice));
+  v1::AttemptResult result =
+      MakeResult(verdict.cause, std::move(verdict.summary), std::move(verdict.advice));
   if (!verdict.evidence.empty()) result.add_evidence(std::move(verdict.evidence));
   result.set_hit_budget(verdict.cause == Cause::kHostOom);
   result.set_made_progress(made_progress);
@@ -130,11 +128,12 @@ class KubernetesExecutor final : public Executor {
     return kubernetes::CheckImageName(spec.image());
   }
 
-  void Start(AttemptId id, const v1::Job& job, std::string credential) override {
+  void Start(WorkerId id, const v1::Job& job, const std::string& placed_on,
+             std::string credential) override {
     const v1::Attempt& attempt = *job.attempts().rbegin();
-    const JobFolders folders{options_.layout.job(id.job)};
-    Fleet::PodRequest request{.plan = Plan(job, std::move(credential)),
-                              .had_pod = !attempt.node().empty()};
+    const JobFolders folders{options_.layout.job(id.attempt.job)};
+    Fleet::PodRequest request{.plan = Plan(job, id.rank, std::move(credential)),
+                              .had_pod = !placed_on.empty()};
     // Left to the kubelet, they would be root's.
     request.prepare = [folders,
                        home = options_.layout.jobs() / kubernetes::HomeOnClaim(job.owner())] {
@@ -156,20 +155,28 @@ class KubernetesExecutor final : public Executor {
     fleet_.Start(std::move(request));
   }
 
-  void Stop(AttemptId id) override {
+  // A pod may wait for a node for hours.
+  bool StartsPromptly() const override { return false; }
+
+  void Complete(v1::ClaimAttemptResponse& response) const override {
+    response.set_placed_elsewhere(true);
+    for (v1::GpuGrant& grant : *response.mutable_gpus()) grant.clear_id();
+  }
+
+  void Stop(WorkerId id) override {
     const absl::MutexLock lock(mutex_);
     if (const auto found = names_.find(id); found != names_.end()) fleet_.Stop(found->second);
   }
 
-  void Release(AttemptId id) override {
+  void Release(WorkerId id) override {
     const absl::MutexLock lock(mutex_);
     if (auto found = names_.extract(id)) fleet_.Release(std::move(found.mapped()));
   }
 
   // The fleet removes by itself what an earlier one left, as soon as the API answers.
-  absl::StatusOr<std::vector<AttemptId>> List() const override { return std::vector<AttemptId>(); }
+  absl::StatusOr<std::vector<WorkerId>> List() const override { return std::vector<WorkerId>(); }
 
-  std::map<pid_t, AttemptId> Locate(const std::vector<pid_t>& /*processes*/) const override {
+  std::map<pid_t, WorkerId> Locate(const std::vector<pid_t>& /*processes*/) const override {
     return {};
   }
 
@@ -190,7 +197,7 @@ class KubernetesExecutor final : public Executor {
   }
 
  private:
-  kubernetes::PodPlan Plan(const v1::Job& job, std::string credential) const {
+  kubernetes::PodPlan Plan(const v1::Job& job, int rank, std::string credential) const {
     const v1::Attempt& attempt = *job.attempts().rbegin();
     v1::Assignment assignment;
     *assignment.mutable_server_address() = options_.address;
@@ -200,8 +207,8 @@ class KubernetesExecutor final : public Executor {
     const std::string unique =
         Digest(absl::StrCat(server_, absl::ToUnixNanos(FromProto(attempt.start_time()))));
     kubernetes::PodPlan plan{
-        .name =
-            absl::StrCat("trainshed-", job.id(), "-", attempt.number(), "-", unique.substr(0, 8)),
+        .name = absl::StrCat("trainshed-", job.id(), "-", attempt.number(), "-",
+                             unique.substr(0, 8), rank == 0 ? "" : absl::StrCat("-r", rank)),
         .job = job.id(),
         .attempt = attempt.number(),
         .owner = job.owner(),
@@ -226,7 +233,7 @@ class KubernetesExecutor final : public Executor {
   const std::string server_;
   Listener* listener_ = nullptr;
   absl::Mutex mutex_;
-  std::map<AttemptId, std::string> names_ ABSL_GUARDED_BY(mutex_);
+  std::map<WorkerId, std::string> names_ ABSL_GUARDED_BY(mutex_);
   Fleet fleet_;
 };
 

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "absl/status/statusor.h"
-#include "scheduler/config.h"
+#include "scheduler/cluster/cluster_pool.h"
 #include "server/config/kubernetes_settings.h"
 #include "server/executor/executor.h"
 #include "server/store/layout.h"

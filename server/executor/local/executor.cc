@@ -84,43 +84,47 @@ class LocalExecutor final : public Executor {
     return absl::OkStatus();
   }
 
-  void Start(AttemptId id, const v1::Job& job, std::string credential) override {
+  void Start(WorkerId id, const v1::Job& job, const std::string& /*node*/,
+             std::string credential) override {
     Post([this, id, owner = job.owner(), credential = std::move(credential)] {
-      attempts_.try_emplace(id, Attempt{.owner = owner, .credential = credential});
+      workers_.try_emplace(id, Tracked{.owner = owner, .credential = credential});
     });
   }
 
-  void Stop(AttemptId id) override {
+  bool StartsPromptly() const override { return true; }
+  void Complete(v1::ClaimAttemptResponse& /*response*/) const override {}
+
+  void Stop(WorkerId id) override {
     Post([this, id] {
-      if (const auto found = attempts_.find(id); found != attempts_.end()) {
+      if (const auto found = workers_.find(id); found != workers_.end()) {
         found->second.killing = true;
         found->second.due = absl::InfinitePast();
       }
     });
   }
 
-  void Release(AttemptId id) override {
+  void Release(WorkerId id) override {
     Post([this, id] {
-      Attempt& attempt = attempts_[id];
-      attempt.killing = attempt.released = true;
-      attempt.due = absl::InfinitePast();
+      Tracked& tracked = workers_[id];
+      tracked.killing = tracked.released = true;
+      tracked.due = absl::InfinitePast();
     });
   }
 
-  absl::StatusOr<std::vector<AttemptId>> List() const override {
+  absl::StatusOr<std::vector<WorkerId>> List() const override {
     ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(options_.layout.spools()));
-    std::vector<AttemptId> attempts;
+    std::vector<WorkerId> workers;
     for (const std::string& name : names) {
-      if (const std::optional<AttemptId> id = ParseAttemptId(name)) attempts.push_back(*id);
+      if (const std::optional<WorkerId> id = ParseWorkerId(name)) workers.push_back(*id);
     }
-    return attempts;
+    return workers;
   }
 
-  std::map<pid_t, AttemptId> Locate(const std::vector<pid_t>& processes) const override {
-    std::map<pid_t, AttemptId> located;
+  std::map<pid_t, WorkerId> Locate(const std::vector<pid_t>& processes) const override {
+    std::map<pid_t, WorkerId> located;
     if (processes.empty()) return located;
-    std::map<uint64_t, AttemptId> by_marker;
-    for (const AttemptId id : List().value_or(std::vector<AttemptId>())) {
+    std::map<uint64_t, WorkerId> by_marker;
+    for (const WorkerId id : List().value_or(std::vector<WorkerId>())) {
       if (const std::optional<uint64_t> marker = MarkerOf(SpoolOf(id))) by_marker[*marker] = id;
     }
     for (const pid_t process : processes) {
@@ -152,10 +156,11 @@ class LocalExecutor final : public Executor {
   }
 
  private:
-  struct Attempt {
+  // A worker that has been started, and not yet cleared away.
+  struct Tracked {
     std::string owner;
     std::string credential;
-    std::optional<WorkerProcess> worker;
+    std::optional<WorkerProcess> process;
     int replacements = 0;
     bool killing = false;
     bool stalled = false;
@@ -183,7 +188,7 @@ class LocalExecutor final : public Executor {
     while (!closing_) {
       Wait();
       for (const auto& task : TakeTasks()) task();
-      std::erase_if(attempts_, [this](auto& pair) {
+      std::erase_if(workers_, [this](auto& pair) {
         return pair.second.due <= MonotonicNow() && !Advance(pair.first, pair.second);
       });
       if (spare_due_ <= MonotonicNow()) {
@@ -197,71 +202,71 @@ class LocalExecutor final : public Executor {
   void Wait() {
     std::vector<pollfd> watched;
     absl::Time due = spare_due_;
-    for (const auto& [id, attempt] : attempts_) {
-      watched.push_back({.fd = attempt.worker ? attempt.worker->descriptor() : -1});
-      due = std::min(due, attempt.due);
+    for (const auto& [id, tracked] : workers_) {
+      watched.push_back({.fd = tracked.process ? tracked.process->descriptor() : -1});
+      due = std::min(due, tracked.due);
     }
     doorbell_.Wait(due - MonotonicNow(), absl::MakeSpan(watched));
-    for (auto polled = watched.begin(); auto& [id, attempt] : attempts_) {
-      if ((polled++)->revents != 0) attempt.due = absl::InfinitePast();
+    for (auto polled = watched.begin(); auto& [id, tracked] : workers_) {
+      if ((polled++)->revents != 0) tracked.due = absl::InfinitePast();
     }
   }
 
-  // Takes the attempt one step on, from whatever its folder shows. False once nothing is left of
+  // Takes the worker one step on, from whatever its folder shows. False once nothing is left of
   // it.
-  bool Advance(AttemptId id, Attempt& attempt) {
-    attempt.due = absl::InfiniteFuture();
+  bool Advance(WorkerId id, Tracked& tracked) {
+    tracked.due = absl::InfiniteFuture();
     const Path spool = SpoolOf(id);
-    if (!attempt.gone) {
+    if (!tracked.gone) {
       if (Exists(spool)) {
-        Tend(id, attempt);
-      } else if (attempt.killing) {
-        ReportGone(id, attempt, "it was stopped before it could start");
+        Tend(id, tracked);
+      } else if (tracked.killing) {
+        ReportGone(id, tracked, "it was stopped before it could start");
       } else {
-        Launch(id, attempt);
+        Launch(id, tracked);
       }
     }
-    if (!attempt.gone || !attempt.released) return true;
+    if (!tracked.gone || !tracked.released) return true;
     if (const absl::Status removed = RemoveTree(spool); !removed.ok()) LOG(WARNING) << removed;
     return false;
   }
 
-  void Launch(AttemptId id, Attempt& attempt) {
-    const absl::Status status = HandToSpare(id, attempt);
+  void Launch(WorkerId id, Tracked& tracked) {
+    const absl::Status status = HandToSpare(id, tracked);
     const bool stalled = absl::IsResourceExhausted(status) || absl::IsUnavailable(status);
-    if (stalled || attempt.stalled) {
+    if (stalled || tracked.stalled) {
       listener_->OnStalled(id, stalled ? absl::StrCat("waiting to start: ", status.message()) : "");
     }
-    attempt.stalled = stalled;
+    tracked.stalled = stalled;
     if (stalled) {
-      attempt.due = MonotonicNow() + kStallRetry;
+      tracked.due = MonotonicNow() + kStallRetry;
     } else if (!status.ok()) {
-      ReportGone(id, attempt, std::string(status.message()));
+      ReportGone(id, tracked, status.message());
     }
   }
 
-  absl::Status HandToSpare(AttemptId id, Attempt& attempt) {
+  absl::Status HandToSpare(WorkerId id, Tracked& tracked) {
     // Otherwise the scraps that each failed job leaves would start the next, and fail the whole
     // queue.
     RETURN_IF_ERROR(options_.reserve->CheckRoom(0));
     RETURN_IF_ERROR(EnsureSpare());
     v1::Assignment assignment;
     assignment.set_server_socket(ServerSocket(options_.layout.home).native());
-    assignment.set_credential(attempt.credential);
-    assignment.set_job_dir(options_.layout.job(id.job).native());
+    assignment.set_credential(tracked.credential);
+    assignment.set_job_dir(options_.layout.job(id.attempt.job).native());
     assignment.set_cgroup(CgroupOf(id).native());
-    ASSIGN_OR_RETURN(const Accounts::Place place, options_.accounts->PlaceOf(attempt.owner));
+    ASSIGN_OR_RETURN(const Accounts::Place place, options_.accounts->PlaceOf(tracked.owner));
     assignment.set_home(place.home.native());
     ASSIGN_OR_RETURN(*assignment.mutable_shared_writes(),
-                     MakeSharedWrites(attempt.owner, place.account));
+                     MakeSharedWrites(tracked.owner, place.account));
     if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
     RETURN_IF_ERROR(
         WriteFile(SpareSpool() / spool::kAssignmentFile, assignment.SerializeAsString()));
     // The one step that makes the attempt exist, so a crash leaves it whole or not at all.
     if (rename(SpareSpool().c_str(), SpoolOf(id).c_str()) != 0)
       return ErrnoError("make", SpoolOf(id));
-    attempt.worker = std::exchange(spare_, std::nullopt);
-    attempt.worker.value().Go();
+    tracked.process = std::exchange(spare_, std::nullopt);
+    tracked.process.value().Go();
     const absl::Time now = MonotonicNow();
     const bool rush = now - std::exchange(last_start_, now) < kRush;
     spare_due_ = rush ? now : now + kSpareDelay;
@@ -295,48 +300,48 @@ class LocalExecutor final : public Executor {
     return absl::OkStatus();
   }
 
-  void Tend(AttemptId id, Attempt& attempt) {
+  void Tend(WorkerId id, Tracked& tracked) {
     const Path spool = SpoolOf(id);
-    if (!attempt.worker) {
+    if (!tracked.process) {
       absl::StatusOr<WorkerProcess> adopted = WorkerProcess::Adopt(spool);
       // Failing to look is no proof that the worker is gone.
-      if (!adopted.ok() && !absl::IsNotFound(adopted.status())) return LookAgainSoon(attempt);
-      if (adopted.ok()) attempt.worker = *std::move(adopted);
+      if (!adopted.ok() && !absl::IsNotFound(adopted.status())) return LookAgainSoon(tracked);
+      if (adopted.ok()) tracked.process = *std::move(adopted);
     }
-    if (attempt.worker && attempt.worker->Alive()) {
-      if (!attempt.killing) return;
+    if (tracked.process && tracked.process->Alive()) {
+      if (!tracked.killing) return;
       KillMarkedProcesses(spool);
-      return LookAgainSoon(attempt);
+      return LookAgainSoon(tracked);
     }
-    attempt.worker.reset();
+    tracked.process.reset();
     const bool finished = !Exists(spool / spool::kAssignmentFile);
     const bool tree_gone = finished || KillMarkedProcesses(spool) == 0;
     const bool cgroup_gone = options_.cgroup.empty() || RemoveCgroup(CgroupOf(id));
-    if (!tree_gone || !cgroup_gone) return LookAgainSoon(attempt);
-    if (finished || attempt.released || attempt.replacements == kMaxReplacements) {
-      return ReportGone(id, attempt, "it exited without reporting a result");
+    if (!tree_gone || !cgroup_gone) return LookAgainSoon(tracked);
+    if (finished || tracked.released || tracked.replacements == kMaxReplacements) {
+      return ReportGone(id, tracked, "it exited without reporting a result");
     }
-    Replace(id, attempt);
+    Replace(id, tracked);
   }
 
-  void Replace(AttemptId id, Attempt& attempt) {
+  void Replace(WorkerId id, Tracked& tracked) {
     LOG(WARNING) << "the worker of attempt " << ToString(id) << " is gone; sending another";
-    ++attempt.replacements;
-    attempt.killing = false;
+    ++tracked.replacements;
+    tracked.killing = false;
     absl::StatusOr<WorkerProcess> worker = WorkerProcess::Spawn(factory_, SpoolOf(id));
-    if (!worker.ok()) return ReportGone(id, attempt, std::string(worker.status().message()));
+    if (!worker.ok()) return ReportGone(id, tracked, worker.status().message());
     worker->Go();
-    attempt.worker = *std::move(worker);
+    tracked.process = *std::move(worker);
   }
 
-  static void LookAgainSoon(Attempt& attempt) {
-    attempt.due = MonotonicNow() + attempt.kill_interval;
-    attempt.kill_interval = std::min(attempt.kill_interval * 1.5, absl::Seconds(1));
+  static void LookAgainSoon(Tracked& tracked) {
+    tracked.due = MonotonicNow() + tracked.kill_interval;
+    tracked.kill_interval = std::min(tracked.kill_interval * 1.5, absl::Seconds(1));
   }
 
-  void ReportGone(AttemptId id, Attempt& attempt, std::string detail) {
-    attempt.gone = true;
-    if (!attempt.released) listener_->OnGone(id, std::move(detail));
+  void ReportGone(WorkerId id, Tracked& tracked, std::string_view detail) {
+    tracked.gone = true;
+    if (!tracked.released) listener_->OnEnded(id, WorkerLostResult(detail));
   }
 
   absl::Status EnsureSpare() {
@@ -353,8 +358,8 @@ class LocalExecutor final : public Executor {
   }
 
   Path SpareSpool() const { return options_.layout.spools() / "spare"; }
-  Path SpoolOf(AttemptId id) const { return options_.layout.spools() / ToString(id); }
-  Path CgroupOf(AttemptId id) const {
+  Path SpoolOf(WorkerId id) const { return options_.layout.spools() / ToString(id); }
+  Path CgroupOf(WorkerId id) const {
     return options_.cgroup.empty() ? Path() : options_.cgroup / ("job-" + ToString(id));
   }
 
@@ -366,7 +371,7 @@ class LocalExecutor final : public Executor {
   // Only the executor's thread touches these while it runs.
   Listener* listener_ = nullptr;
   WorkerFactory factory_;
-  std::map<AttemptId, Attempt> attempts_;
+  std::map<WorkerId, Tracked> workers_;
   std::optional<WorkerProcess> spare_;
   absl::Time spare_due_ = absl::InfinitePast();
   absl::Time last_start_ = absl::InfinitePast();

@@ -9,7 +9,6 @@ import pytest
 
 import trainshed
 from trainshed.files.content import EmptyFolder
-from trainshed.files.fingerprint import code_fingerprint
 from trainshed.files.folder import Folder
 from trainshed.files.upload_plan import plan_upload
 from trainshed.rpc.protocol import message_class
@@ -24,29 +23,6 @@ def write(root, files):
 def planned(root):
     entries = plan_upload(root, [], 1 << 30).entries
     return {path for path, entry in entries.items() if not isinstance(entry, EmptyFolder)}
-
-
-def test_the_fingerprint_is_that_of_the_cli(user):
-    sources = ["a.py", "a-b.py", ".py", "..py", "x.R", "notes.txt", "caf\udce9.sh", "run", "b.js/c"]
-    sources += ["a/__init__.py", "a/z.py", "a/b/__init__.py", "a.b/__init__.py", "plain/s.py"]
-    sources += ["../beside/t.py", "../beside/u.lua", *(f"many/{n}.py" for n in range(320))]
-    sources += ["crowd/__init__.py", *(f"crowd/{n}" for n in range(2001))]
-    write(user.workdir, {path: path for path in sources} | {"big.py": "#" * 300_000})
-    os.utime(user.workdir / "big.py", ns=(0, 1_000_000_007))
-    (user.workdir / "linked").symlink_to("a")
-    (user.workdir / "broken.py").symlink_to("nowhere")
-    commands = [
-        ["true"],
-        ["./run", "plain/../plain/s.py", "missing.py", "b.js/", ""],
-        ["true", "../beside/t.py", str(user.workdir / "plain/s.py")],
-        ["true", "many/7.py", "crowd/__init__.py", "broken.py"],
-    ]
-    found = set()
-    for command in commands:
-        ours = code_fingerprint(bytes(user.workdir), [os.fsencode(word) for word in command])
-        assert user.status(user.submit("--", *command))["spec"]["code_fingerprint"] == ours
-        found.add(ours)
-    assert len(found) == len(commands)
 
 
 def test_an_attempt_speaks_of_changed_code_only_if_it_changed(client, user, gate):

@@ -58,6 +58,16 @@ class Lives:
             self._wanted = True
             self._changed.notify_all()
 
+    def let_answer(self) -> None:
+        """A kernel that is paused for memory would not see an interrupt that has been sent to it."""
+
+        def ask(job: Job[None]) -> None:
+            with contextlib.suppress(TrainshedError):
+                job.let_answer()
+
+        if self._job:
+            threading.Thread(target=ask, args=(self._job,), daemon=True).start()
+
     def close(self, timeout: float) -> None:
         """Ends the job and removes it."""
         with self._changed:

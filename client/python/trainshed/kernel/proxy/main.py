@@ -38,7 +38,7 @@ class Proxy:
         self._doorbell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
         self._lives = Lives(flags, self._post)
-        self._router = Router(self._front_end, self._lives.wake, flags)
+        self._router = Router(self._front_end, self._lives, flags)
         self._signals: list[int] = []
         signal.set_wakeup_fd(self._bell_push.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -19,6 +19,7 @@ from trainshed.kernel.proxy.events import (
     Waiting,
 )
 from trainshed.kernel.proxy.front_end import FrontEnd
+from trainshed.kernel.proxy.lives import Lives
 from trainshed.kernel.proxy.narrator import Narrator
 from trainshed.kernel.proxy.requests import Request, Requests
 
@@ -59,10 +60,9 @@ class _Life:
 class Router:
     """Call `advance` after each batch of the other calls, and a few times a second."""
 
-    def __init__(self, front_end: FrontEnd, wake: Callable[[], None], flags: Flags) -> None:
-        """`wake` asks for a life, which `Ended` answers in time."""
+    def __init__(self, front_end: FrontEnd, lives: Lives, flags: Flags) -> None:
         self._front_end = front_end
-        self._wake = wake
+        self._lives = lives
         self._idle_timeout = flags.idle_timeout
         self._checkpoint_dir = flags.checkpoint_dir
         self._requests = Requests(front_end)
@@ -114,6 +114,7 @@ class Router:
     def interrupt(self) -> None:
         if self._phase is Phase.READY:
             self._life.link.send_note("interrupt")
+            self._lives.let_answer()
         elif self._requests.running is None:
             text = "Interrupted while waiting for the kernel. The cell did not run."
             self._fail_held_cells(wording.error("KeyboardInterrupt", text))
@@ -158,7 +159,7 @@ class Router:
         self._phase = Phase.STARTING
         # Until now the job was waiting only to be wanted.
         self._narrator.set_wait_reason("")
-        self._wake()
+        self._lives.wake()
 
     def _leave_dead_subshell(self, message: Message) -> None:
         """A front end sees no restart, so it keeps the subshells that an earlier life gave it."""

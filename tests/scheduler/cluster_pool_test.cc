@@ -1,4 +1,6 @@
 // The scheduler, where a cluster does the placing.
+#include "scheduler/cluster/cluster_pool.h"
+
 #include <map>
 #include <optional>
 
@@ -12,13 +14,13 @@ namespace {
 
 using testing::HasSubstr;
 
-class ClusterBudgetTest : public testing::Test {
+class ClusterPoolTest : public testing::Test {
  protected:
-  ClusterBudgetTest() { Configure(); }
+  ClusterPoolTest() { Configure(); }
 
   void Configure() {
-    scheduler_.emplace(Config{.host = {.total = GiB(1)}, .max_running = 100, .cluster = cluster_},
-                       std::vector<Job>(), std::vector<Profile>(), now_);
+    scheduler_.emplace(Config{.max_running = 100}, ClusterPoolOf(cluster_), std::vector<Job>(),
+                       std::vector<Profile>(), now_);
   }
 
   void AddGpus(bool shared) {
@@ -69,7 +71,7 @@ class ClusterBudgetTest : public testing::Test {
   int64_t last_id_ = 0;
 };
 
-TEST_F(ClusterBudgetTest, TheServersOwnMachineLimitsNothingAndBudgetsStayPut) {
+TEST_F(ClusterPoolTest, TheServersOwnMachineLimitsNothingAndBudgetsStayPut) {
   Apply(HostMeasured{{.available = 0}});
   for (int count = 0; count < 5; ++count) {
     const JobId job = Submit({.cpus = 64});
@@ -82,7 +84,7 @@ TEST_F(ClusterBudgetTest, TheServersOwnMachineLimitsNothingAndBudgetsStayPut) {
   EXPECT_EQ(scheduler_->NextDeadline(), absl::InfiniteFuture());
 }
 
-TEST_F(ClusterBudgetTest, AnOomRaisesTheNextRequestUpToTheLargest) {
+TEST_F(ClusterPoolTest, AnOomRaisesTheNextRequestUpToTheLargest) {
   const JobId job = Submit();
   const Outcome oom{.cause = Cause::kHostOom, .hit_budget = true};
   End(job, oom);
@@ -94,13 +96,13 @@ TEST_F(ClusterBudgetTest, AnOomRaisesTheNextRequestUpToTheLargest) {
   EXPECT_THAT(recovery_, HasSubstr("it needs more than 8 GiB"));
 }
 
-TEST_F(ClusterBudgetTest, SimilarJobsAskForWhatWasMeasured) {
+TEST_F(ClusterPoolTest, SimilarJobsAskForWhatWasMeasured) {
   End(Submit({.profile_key = "a"}), {.peak = MiB(1000)});
   EXPECT_EQ(Budget(Submit({.profile_key = "a"})), MiB(1232));
   EXPECT_EQ(Budget(Submit({.profile_key = "b"})), GiB(4));
 }
 
-TEST_F(ClusterBudgetTest, PodsThatWaitForANodeHoldBackOnlyTheirOwnersSimilarJobs) {
+TEST_F(ClusterPoolTest, PodsThatWaitForANodeHoldBackOnlyTheirOwnersSimilarJobs) {
   AddGpus(/*shared=*/false);
   const JobId first = Submit(OnGpu());
   Submit(OnGpu());
@@ -115,13 +117,31 @@ TEST_F(ClusterBudgetTest, PodsThatWaitForANodeHoldBackOnlyTheirOwnersSimilarJobs
   EXPECT_TRUE(running_.contains(third));
 }
 
-TEST_F(ClusterBudgetTest, QuotasHold) {
+TEST_F(ClusterPoolTest, PodsThatNoNodeTakesHoldBackNoSmallerJob) {
+  const Request large{.memory = Cap{GiB(8), GiB(8)}};
+  Submit(large);
+  Submit(large);
+  EXPECT_FALSE(running_.contains(Submit(large)));
+  EXPECT_TRUE(running_.contains(Submit({.memory = Cap{GiB(1), GiB(1)}})));
+}
+
+TEST_F(ClusterPoolTest, ARetryAsksForNoMoreThanTheQuota) {
+  Apply(QuotaChanged{"", {.host = GiB(5)}});
+  const JobId job = Submit();
+  const Outcome oom{.cause = Cause::kHostOom, .hit_budget = true};
+  End(job, oom);
+  EXPECT_EQ(Budget(job), GiB(5));
+  End(job, oom);
+  EXPECT_FALSE(running_.contains(job));
+}
+
+TEST_F(ClusterPoolTest, QuotasHold) {
   Apply(QuotaChanged{"", {.running_jobs = 1}});
   Submit();
   EXPECT_THAT(scheduler_->WaitReason(Submit()), HasSubstr("within a quota"));
 }
 
-TEST_F(ClusterBudgetTest, GpusAreWholeUnlessTheyCanBeShared) {
+TEST_F(ClusterPoolTest, GpusAreWholeUnlessTheyCanBeShared) {
   AddGpus(/*shared=*/false);
   End(Submit(OnGpu(2)), {.gpu_peak = GiB(3)});
   const JobId whole = Submit(OnGpu(2));
@@ -132,13 +152,13 @@ TEST_F(ClusterBudgetTest, GpusAreWholeUnlessTheyCanBeShared) {
   End(Submit(OnGpu()), {.gpu_peak = GiB(3)});
   const JobId part = Submit(OnGpu());
   EXPECT_EQ(Budget(part, 1), GiB(3) + MiB(112));
-  EXPECT_EQ(scheduler_->GpuLimitsOf(part).at(0).ceiling, Budget(part, 1));
+  EXPECT_EQ(scheduler_->GpusOf(part).at(0).limits.ceiling, Budget(part, 1));
   End(part, {.cause = Cause::kDeviceOom, .gpu_needed = GiB(10)});
   EXPECT_GT(Budget(part, 1), GiB(10));
   EXPECT_LT(Budget(part, 1), GiB(11));
 }
 
-TEST_F(ClusterBudgetTest, WhatCanNeverFitIsRefusedWithTheNumbers) {
+TEST_F(ClusterPoolTest, WhatCanNeverFitIsRefusedWithTheNumbers) {
   const auto refusal = [&](const Request& request) {
     return std::string(scheduler_->CheckFits(request).message());
   };

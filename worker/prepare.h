@@ -1,0 +1,26 @@
+// The first phase of an attempt: all that must be ready before its command starts.
+#pragma once
+
+#include <memory>
+
+#include "absl/status/statusor.h"
+#include "worker/attempt.h"
+#include "worker/gpu/gpu_keeper.h"
+#include "worker/memory/meter.h"
+#include "worker/process/environment.h"
+
+namespace trainshed::worker {
+
+struct Prepared {
+  Invocation invocation;
+  GpuKeeper gpus;
+  std::unique_ptr<Meter> meter;
+};
+
+// Unpacks the job's files, and works out how to start its command. CANCELLED after a stop.
+absl::StatusOr<Prepared> Prepare(const AttemptContext& context);
+
+// The result of an attempt whose command never started, because of `error`.
+v1::AttemptResult NeverStarted(const absl::Status& error);
+
+}  // namespace trainshed::worker
