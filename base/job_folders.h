@@ -40,7 +40,7 @@ struct JobFolders {
   Path inherited_history() const { return root / "inherited-history"; }
   // Written just before a command starts: the attempt's number, and the ID of the boot.
   Path started() const { return root / "started"; }
-  // Made afresh for each attempt: the tracer's files, and links to editable packages.
+  // Made afresh for each attempt: the tracer's files, and links to Python packages.
   Path trace() const { return Local() / "trace"; }
   // Under flock() while a worker in a pod lives.
   Path lock() const { return root / "lock"; }

@@ -10,9 +10,9 @@
 namespace trainshed {
 
 struct SettingLine {
-  // In lower case, with '-' for '_'.
+  // The setting's name in lower case, with '-' for '_'.
   std::string name;
-  // Without the blanks and quotes around it.
+  // The value, without the blanks and quotes around it.
   std::string value;
   // "FILE:LINE", for messages.
   std::string source;

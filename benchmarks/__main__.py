@@ -7,11 +7,13 @@ from collections.abc import Callable, Iterable
 from benchmarks import (
     arrays,
     guard,
+    history,
     kernel,
     large_folder,
     memory,
     packing,
     queue_depth,
+    quiet_start,
     trainer,
     training,
 )
@@ -33,6 +35,8 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, Callable[[], Iterable[Res
         "lone": training.lone_job,
         "together": training.jobs_together,
         "queue": queue_depth.submit_to_long_queue,
+        "history": history.long_history,
+        "quiet": quiet_start.undeclared_sweep,
         "folder": large_folder.submit_and_restart,
         "overshoot": memory.overshoot,
         "packing": packing.undeclared_jobs,

@@ -24,7 +24,7 @@ absl::Status Refuse(const Setting& setting, std::string_view problem) {
   return absl::InvalidArgumentError(absl::StrCat(setting.source, ": ", problem));
 }
 
-// With no token, and nothing to trust.
+// The caller fills in the token and the certificates to trust.
 absl::StatusOr<Endpoint> ParseAddress(const Setting& server) {
   std::string_view path = server.value;
   const bool has_scheme = absl::ConsumePrefix(&path, "unix:");

@@ -7,8 +7,6 @@
 namespace trainshed::scheduler {
 namespace {
 
-// Most frameworks need more than this just to start.
-constexpr Bytes kSmallestHostGuess = MiB(256);
 // From the packing benchmark: with less, more new jobs start again, and with more, GPUs stand
 // empty.
 constexpr int kCrowdedGapPercent = 40;

@@ -14,7 +14,8 @@ namespace trainshed::scheduler {
 inline constexpr Bytes kSmallestGrowth = MiB(16);
 // The samples of a brief job can miss its peak, so no host budget that may grow starts under this.
 inline constexpr Bytes kSmallestHostBudget = MiB(32);
-// Most frameworks need more than this just to start on a GPU.
+// Most frameworks need more than these just to start.
+inline constexpr Bytes kSmallestHostGuess = MiB(256);
 inline constexpr Bytes kSmallestGpuGuess = MiB(768);
 
 // The attempt can start once `minimum` is free, and gets up to `preferred`.

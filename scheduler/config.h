@@ -22,7 +22,7 @@ struct Config {
   int max_running = 32;
   // How long an attempt that has little to lose stays paused before it gives its memory up.
   absl::Duration pause_limit = absl::Minutes(10);
-  // By owner.
+  // The quota of each owner who has one.
   std::map<std::string, Quota> quotas;
 };
 

@@ -43,7 +43,7 @@ struct UsageReported {
   // The job is paused at the edge of this budget, or 0.
   Bytes paused_at = 0;
   bool has_checkpoint = false;
-  // In the order of the attempt's GPUs.
+  // Its use of each of the attempt's GPUs, in their order.
   std::vector<GpuUsage> gpus;
   // Its processes wait for each other, with a timeout.
   bool has_collectives = false;

@@ -50,7 +50,10 @@ class RecoveryTable {
     if (!outcome_.no_retry.empty() && !request_.on_demand) return Fail(outcome_.no_retry);
     Recovery recovery = stop ? AfterStop(*stop) : AfterFailure();
     if (request_.on_demand) {
-      // What the table has learned about its next budget still holds.
+      // What the table has learned about its next budget still holds. But it may never be asked to
+      // do the same again, so it waits only for what it takes to start.
+      history_.host.needed =
+          std::min({history_.host.needed, attempt_.host().budget, kSmallestHostGuess});
       recovery = Retry("It starts again when a client connects.");
     } else if (recovery.ending) {
       return recovery;

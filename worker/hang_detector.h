@@ -15,7 +15,7 @@ class HangDetector {
   struct Signs {
     // Any change means that the job has said something.
     int64_t activity = 0;
-    // Of all the job's processes.
+    // The CPU time of all the job's processes together.
     absl::Duration cpu_time;
     // One of its GPUs is computing; one that drives a display is.
     bool gpu_busy = false;

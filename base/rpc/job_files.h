@@ -26,7 +26,7 @@ bool IsTemporary(std::string_view path);
 
 struct FoundFiles {
   struct File {
-    // With no digest.
+    // The file's path, size and mode. Its digest is left unset.
     v1::ManifestEntry entry;
     // The digest that this path had in the upload, if any.
     std::string uploaded_digest;

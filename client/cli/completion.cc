@@ -166,7 +166,7 @@ class Cursor {
     return completion;
   }
 
-  // By what the help calls the value.
+  // The values are chosen by what the help calls this one.
   Completion OfferValues(const ValueSyntax& value) const {
     const std::string& name = value.value_name;
     if (name == "ID") return Find(JobsThatSuit());

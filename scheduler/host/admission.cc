@@ -154,7 +154,9 @@ HostOffer OfferFor(const Host& host, const Entry& entry, const std::vector<Candi
   HostOffer offer{.profile_key = ProfileKeyOf(job, processor, DeviceKind::kHost)};
   MemoryDemand demand = host.state.HostDemand(job, processor);
   const bool waited_long = host.state.now - entry.ready_since >= GuessPatience(host);
-  demand.impatient = waited_long && !job.HasOneChance();
+  // A person waits for a kernel that has outgrown its budget to come back.
+  const bool comes_back = job.request.on_demand && demand.floor.wanted > 0;
+  demand.impatient = (waited_long && !job.HasOneChance()) || comes_back;
   const bool learns = !demand.cap && !demand.similar_peak && !job.request.on_demand;
   const SimilarSize similar = learns ? host.SimilarSizeOf(offer.profile_key) : SimilarSize();
   if (similar.proven) demand.similar_peak = similar.peak;

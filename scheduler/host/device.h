@@ -81,7 +81,7 @@ class Device {
   const std::string& id() const { return id_; }
   DeviceKind kind() const { return kind_; }
   bool is_gpu() const { return kind_ != DeviceKind::kHost; }
-  // For people: a GPU's ID cut short.
+  // The ID as people see it, which for a GPU is cut short.
   std::string Name() const;
   // "host memory", or "memory on GPU-1a2b3c4d".
   std::string Memory() const;

@@ -146,6 +146,20 @@ class HostResizer {
     return follows ? std::min(Grown(charge), pack.allowance) : Grown(charge);
   }
 
+  // As much of `target` as there is room for. A job that cannot have the size that similar jobs
+  // needed will not finish yet, so it leaves those that can their margins.
+  Bytes Grant(const Tenant& tenant, Bytes target) {
+    const Bytes peak = SimilarTo(tenant).proven ? SimilarTo(tenant).peak : 0;
+    Bytes reach = Reach(tenant);
+    if (reach >= peak) return std::min(target, reach);
+    for (const Tenant& other : memory_.tenants()) {
+      if (other.profile_key == tenant.profile_key && other.share().budget >= peak) {
+        reach -= std::max<Bytes>(0, WithMargin(peak, DeviceKind::kHost) - ChargeOf(other));
+      }
+    }
+    return std::min(target, reach);
+  }
+
   // How much of its budget a similar job keeps although `paused` needs more. It gives way if it is
   // behind, since it would only need its budget once `paused` has had as much.
   Bytes KeptFrom(const Tenant& paused, const Tenant& other) {
@@ -173,7 +187,7 @@ class HostResizer {
     // A job that repeats a known peak is likely to pass it by very little.
     const bool near_known_peak =
         SimilarTo(tenant).proven && charge < WithMargin(SimilarTo(tenant).peak, DeviceKind::kHost);
-    const Bytes budget = std::min(target, Reach(tenant));
+    const Bytes budget = Grant(tenant, target);
     if (budget >= charge + (near_known_peak ? MiB(1) : kSmallestGrowth)) {
       host_.ChangeBudget(memory_, tenant, budget);
     }
@@ -191,7 +205,7 @@ class HostResizer {
     const std::optional<Bytes> learned = host_.state.profiles.PeakOf(tenant.profile_key);
     if (tenant.Need() <= std::min(budget, RoundUp(learned.value_or(0)))) return;
     tenant.usage.outgrew = true;
-    const Bytes larger = std::min(Target(tenant), Reach(tenant));
+    const Bytes larger = Grant(tenant, Target(tenant));
     if (larger >= ChargeOf(tenant) + kSmallestGrowth) host_.ChangeBudget(memory_, tenant, larger);
   }
 

@@ -26,7 +26,7 @@ enum class Obstacle {
 
 // A GPU that is in service and large enough for the job.
 struct Candidate {
-  // In Host::devices.
+  // The GPU's place in Host::devices.
   size_t device = 0;
   BudgetRange range;
   Obstacle obstacle = Obstacle::kNone;

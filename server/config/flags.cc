@@ -21,11 +21,11 @@ constexpr char kFileFlag[] = "--config";
 
 struct Given {
   SettingValue value;
-  // For messages.
+  // Where the value was given, as a message names it.
   std::string source;
 };
 
-// By flag.
+// The values that one source gives to each flag.
 using Source = std::map<std::string, std::vector<Given>>;
 
 absl::Status Read(const Setting& setting, Given& given, Settings& settings) {

@@ -124,7 +124,7 @@ std::vector<Setting> MachineSettings() {
       {"--retention", "DURATION", "How long an ended job is kept; 0 is for ever (default: 30d)",
        Into(&Settings::retention, ReadLimit)},
       {"--pause-limit", "DURATION",
-       "How long a job with a checkpoint stays paused for memory; 0 is for ever (default: 10m)",
+       "How long a job with little to lose stays paused; 0 is for ever (default: 10m)",
        Into(&Settings::pause_limit, ReadLimit)},
   };
 }

@@ -27,7 +27,7 @@ struct NetworkSettings {
   std::optional<HostPort> listen;
   // A port of 0 stands for that of `listen`.
   std::optional<HostPort> advertise;
-  // For the status page and the metrics.
+  // Where the status page and the metrics are served.
   std::optional<HostPort> http;
   bool always_tls = false;
   Path tls_cert;

@@ -97,11 +97,11 @@ class Coordinator final : public Executor::Listener {
   // Whether, within `timeout`, the last attempt has ended or ReleaseDrains has been called. The
   // drain must then not be ended.
   bool AwaitDrained(absl::Duration timeout) const;
-  // For a server that is about to exit.
+  // Lets every AwaitDrained return, as the server is about to exit.
   void ReleaseDrains();
 
   void SetQuota(std::string owner, const scheduler::Quota& quota);
-  // From a fresh reading.
+  // Measures the host first.
   Overview Summarize();
 
   // For workers, as in worker_service.proto. PERMISSION_DENIED unless the worker is alive.

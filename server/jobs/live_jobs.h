@@ -39,7 +39,7 @@ struct LiveJob {
     // These two are as in AttendResponse.
     int64_t waits = 0;
     int64_t interrupts = 0;
-    // By rank.
+    // Each worker is at the place of its rank.
     std::vector<Worker> workers;
   };
   std::optional<Running> running;

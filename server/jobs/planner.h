@@ -14,7 +14,7 @@ namespace trainshed::server {
 
 // On one kind of device, in its own memory.
 struct TrainerNeeds {
-  // For one example at a time.
+  // The memory that it takes to train on one example at a time.
   Bytes least = 0;
   // The host memory that goes with that.
   Bytes least_host = 0;

@@ -262,11 +262,17 @@ v1::JobSpec Redact(v1::JobSpec spec) {
 
 bool IsSameRequest(v1::JobSpec a, v1::JobSpec b) {
   for (v1::JobSpec* spec : {&a, &b}) {
-    DropInherited(*spec);
-    auto& variables = *spec->mutable_environment();
-    variables.erase(std::remove_if(variables.begin(), variables.end(),
-                                   [](const auto& each) { return DescribesTerminal(each.name()); }),
-                    variables.end());
+    std::map<std::string, std::string> named;
+    for (const v1::EnvironmentVariable& variable : spec->environment()) {
+      if (variable.inherited() || DescribesTerminal(variable.name())) continue;
+      named[variable.name()] = variable.value();
+    }
+    spec->clear_environment();
+    for (const auto& [name, value] : named) {
+      v1::EnvironmentVariable& variable = *spec->add_environment();
+      variable.set_name(name);
+      variable.set_value(value);
+    }
     // An empty policy says no more than none.
     if (spec->gpu().ByteSizeLong() == 0) spec->clear_gpu();
     // An upload's fingerprint is its digest without the files' times.

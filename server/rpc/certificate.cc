@@ -17,7 +17,7 @@ namespace {
 
 // Clients are given this very certificate, so an expiry would only lock them out.
 constexpr int kDaysValid = 365 * 30;
-// For clients whose clocks are behind.
+// A client whose clock is behind must still find the certificate valid.
 constexpr int kDaysBackdated = 2;
 constexpr int kSerialBits = 63;
 

@@ -17,7 +17,7 @@ absl::StatusOr<v1::Job> ViewJob(const Backend& backend, const Principal& princip
 absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Principal& principal,
                                               const v1::ListJobsRequest& request);
 
-// From fresh readings.
+// Measures the host and the GPUs first.
 std::vector<v1::Device> ViewDevices(const Backend& backend, const Principal& principal);
 
 // `check_logout` is as in GetServerRequest.

@@ -13,7 +13,7 @@ namespace trainshed::server {
 
 // Neither figure ever falls in a store that is whole.
 struct StoreProgress {
-  // Of the last commit.
+  // RocksDB's sequence number of the last commit.
   uint64_t sequence = 0;
   // The oldest write-ahead log that the manifest still needs.
   uint64_t first_log = 0;

@@ -44,7 +44,7 @@ class Dashboard {
   Response Respond(const Request& request);
   absl::StatusOr<Response> Route(const Request& request);
   absl::StatusOr<Response> SignIn(std::string_view secret);
-  // By a token or a session.
+  // `secret` is a user's token or a browser's session.
   absl::StatusOr<Principal> Identify(std::string_view secret) const;
 
   const Settings& settings_;

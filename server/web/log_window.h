@@ -19,7 +19,7 @@ struct LogWindow {
   // Both are places between frames, so neighbouring windows neither repeat nor lose a byte.
   Bytes start = 0;
   Bytes end = 0;
-  // Of the whole log.
+  // The size of the whole log, and not of the window.
   Bytes size = 0;
   std::vector<Chunk> chunks;
 };

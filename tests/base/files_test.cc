@@ -10,6 +10,7 @@
 #include "base/code_fingerprint.h"
 #include "base/file.h"
 #include "base/folder.h"
+#include "base/host_memory.h"
 #include "base/rpc/manifest.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
@@ -215,6 +216,24 @@ TEST_F(ManifestTest, SaysWhatItCannotHold) {
   ASSERT_EQ(mkfifo((root_ / "fifo").c_str(), 0600), 0);
   EXPECT_THAT(DescribeEntry(root_, "link").status().message(), HasSubstr("could leave"));
   EXPECT_THAT(DescribeEntry(root_, "fifo").status().message(), HasSubstr("not a file"));
+}
+
+using HostMemoryTest = ScratchFolderTest;
+
+TEST_F(HostMemoryTest, WhatZfsWouldGiveBackIsAvailable) {
+  Write("meminfo", "MemTotal:       16777216 kB\nMemAvailable:    1048576 kB\n");
+  EXPECT_EQ(AvailableHostMemory(root_).value(), GiB(1));
+  const auto with_cache = [&](Bytes size) {
+    Write("spl/kstat/zfs/arcstats",
+          absl::StrCat("9 1 0x01 147 39984 5046215046 1234567890\n"
+                       "name                            type data\n"
+                       "c_min                           4    ",
+                       GiB(1), "\nsize                            4    ", size,
+                       "\ncompressed_size                 4    77\n"));
+    return AvailableHostMemory(root_).value();
+  };
+  EXPECT_EQ(with_cache(GiB(9)), GiB(9));
+  EXPECT_EQ(with_cache(MiB(300)), GiB(1));
 }
 
 TEST_F(ManifestTest, RefusesEachBrokenRule) {

@@ -21,11 +21,11 @@ def files_holding(folder, text):
 def test_a_newer_format_is_refused_untouched(shed):
     shed.cli("run", "--", "true")
     shed.cli("server", "stop")
-    (shed.home / "format").write_text("2\n")
+    (shed.home / "format").write_text("3\n")
     before = snapshot(shed.home)
     refused = shed.cli("list", check=False)
     assert refused.returncode == 125
-    assert b"has format 2" in refused.stderr
+    assert b"has format 3" in refused.stderr
     assert snapshot(shed.home) == before
 
 

@@ -62,6 +62,17 @@ TEST_F(PauseTest, GraceIsCutShortOnceTheMachineRunsLow) {
   EXPECT_FALSE(Of(grower).stop->graceful);
 }
 
+TEST_F(PauseTest, AKernelThatGaveUpComesBackAtOnceInWhatIsFree) {
+  Submit(Declared(GiB(6)));
+  const JobId kernel = Submit({.on_demand = true});
+  PauseAfter(kernel, absl::Hours(100));
+  Pass(absl::Minutes(10));
+  Obey(kernel);
+  Apply(WakeRequested{kernel});
+  EXPECT_EQ(Of(kernel).attempts, 2);
+  EXPECT_EQ(Of(kernel).budget, GiB(2));
+}
+
 TEST_F(PauseTest, NoOwnerGrowsPastTheirQuota) {
   Apply(QuotaChanged{"ann", {.host = GiB(4)}});
   const JobId other = Submit({.memory = Cap{GiB(1), GiB(1)}, .owner = "ann"});

@@ -36,6 +36,17 @@ TEST_F(MarginTest, SimilarJobsShareTheirMarginsAndOthersGetNone) {
   EXPECT_FALSE(Of(Submit({.profile_key = "a"})).running);
 }
 
+TEST_F(MarginTest, AJobThatCannotFinishYetLeavesTheMarginOfOneThatCan) {
+  const JobId first = Submit({.profile_key = "a"});
+  const JobId second = Submit({.profile_key = "a"});
+  End(Submit({.profile_key = "a"}), {.peak = GiB(5)});
+  GrowTo(first, GiB(5));
+  GrowTo(second, GiB(5));
+  GrowTo(first, MiB(5500));
+  EXPECT_EQ(Why(first), "");
+  EXPECT_FALSE(Of(second).stop);
+}
+
 struct Sweep {
   const char* name;
   int jobs;

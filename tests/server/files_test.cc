@@ -22,7 +22,9 @@ class LogTest : public ScratchFolderTest {
   }
 
   AttemptId Last() const { return {JobId{1}, job_.attempts_size()}; }
-  void Append(std::string_view bytes) { CHECK_OK(logs_.Append({Last()}, logs_.Size({Last()}), bytes)); }
+  void Append(std::string_view bytes) {
+    CHECK_OK(logs_.Append({Last()}, logs_.Size({Last()}), bytes));
+  }
   std::string Frame(std::string_view text) const {
     return EncodeFrame({LogStream::kStdout, text}, logs_.Size({Last()}));
   }

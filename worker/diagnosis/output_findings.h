@@ -39,7 +39,7 @@ struct RuleMatch {
 };
 
 struct PythonException {
-  // Without its module: "KeyError".
+  // The exception's class without its module, such as "KeyError".
   std::string type;
   // "KeyError: 'label'".
   std::string text;

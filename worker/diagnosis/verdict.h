@@ -11,7 +11,7 @@ namespace trainshed::worker {
 // A diagnosis in the making.
 struct Verdict {
   Cause cause;
-  // Without the location and the full stop.
+  // What happened. The caller adds the location and the full stop.
   std::string summary;
   std::string location;
   // If empty, the usual advice for the cause.

@@ -21,7 +21,7 @@
 namespace trainshed::worker {
 namespace {
 
-// In the output folder.
+// This folder lies in the job's output folder.
 constexpr char kEditsFolder[] = "overwritten-edits";
 constexpr size_t kFilesNamed = 3;
 // A retry that fails much later than the attempt before it has not just stumbled.

@@ -309,7 +309,7 @@ class Reviewer {
   const v1::AttemptResult& result_;
   // What the attempt's diagnosis quotes.
   const std::string words_;
-  // In their order.
+  // The attempt's reads of written files, in the order in which they happened.
   std::multimap<int64_t, const WrittenFile*> reads_;
   std::vector<const WrittenFile*> looked_at_;
   Kinds touched_;

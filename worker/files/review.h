@@ -11,7 +11,7 @@
 namespace trainshed::worker {
 
 struct Review {
-  // With this attempt in it.
+  // The job's history of writes, with this attempt's added.
   WriteHistory history;
   bool resumed = false;
   bool made_progress = false;

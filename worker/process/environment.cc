@@ -94,14 +94,12 @@ absl::Status SupplyPythonPackages(const Workspace& workspace, Environment& envir
   if (!Exists(packages)) {
     const absl::StatusOr<Path> installed = InstalledLibrary(kSuppliedPackagesName);
     if (!installed.ok()) return absl::InternalError(installed.status().message());
-    packages = *installed;
+    // A link, so that no variable of the job shows where Trainshed is installed.
+    packages = workspace.folders.trace() / kSuppliedPackagesName;
+    if (symlink(installed->c_str(), packages.c_str()) != 0) return ErrnoError("make", packages);
   }
   std::string& search_path = environment["PYTHONPATH"];
-  // A job that submits another passes its own on.
-  const std::vector<std::string> folders = absl::StrSplit(search_path, ':');
-  if (std::ranges::count(folders, packages.native()) == 0) {
-    absl::StrAppend(&search_path, search_path.empty() ? "" : ":", packages.native());
-  }
+  absl::StrAppend(&search_path, search_path.empty() ? "" : ":", packages.native());
   return absl::OkStatus();
 }
 

@@ -15,7 +15,7 @@ class TrafficMeter {
 
  private:
   std::map<ProcessId, Bytes> by_process_;
-  // By inode.
+  // The bytes that each socket has moved, by its inode.
   std::map<uint64_t, Bytes> by_socket_;
 };
 

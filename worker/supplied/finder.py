@@ -7,9 +7,9 @@ import importlib
 import os
 import sys
 
-_here = os.path.dirname(os.path.abspath(__file__))
+_here = os.path.dirname(os.path.realpath(__file__))
 _supplied = os.path.dirname(_here)
-sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _supplied]
+sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _supplied]
 sys.path.append(os.path.join(_here, "fallback"))
 del sys.modules["trainshed"]
 importlib.import_module("trainshed")

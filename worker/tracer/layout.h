@@ -55,7 +55,7 @@ struct Pin {
   uint64_t inode = 0;
   uint32_t mode = 0;
   Kind kind = kSource;
-  // Its times prove nothing.
+  // The file changed just before it was copied, so its times prove nothing.
   bool fresh = false;
   // The job has written or removed it, and from then on sees the real one.
   uint8_t released = 0;

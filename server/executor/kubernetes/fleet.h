@@ -113,7 +113,7 @@ class Fleet {
   // Only the fleet's thread touches these while it runs.
   Api api_;
   std::map<std::string, Group> groups_;
-  // Of Jobs and of pods.
+  // Whether what is known of Jobs, and of pods, is up to date.
   std::map<Kind, absl::Status> currency_;
   absl::Status outage_;
   absl::Time outage_end_ = absl::InfinitePast();

@@ -24,7 +24,7 @@ Verdict Lost(std::string_view how, std::string evidence);
 
 enum class Pull {
   kFine,
-  // Of the job's image. It may yet work.
+  // Pulling the job's image has failed, but may yet work.
   kFailing,
   kHopeless,
 };

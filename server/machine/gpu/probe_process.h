@@ -49,7 +49,7 @@ class ProbeProcess {
   const std::vector<std::string> command_;
   const absl::Duration patience_;
   const absl::Duration start_patience_;
-  // For the latest question.
+  // How long the probe may take over the latest question.
   absl::Duration allowed_;
   ProcessId process_;
   // Open until the probe is gone.

@@ -109,7 +109,7 @@ def test_a_script_that_outgrows_its_cap_is_told_so_with_its_line(shed, card):
 
 
 def test_a_tensor_is_shared_with_a_spawned_process_while_pidfd_getfd_is_refused(shed, card):
-    shed.env["PYTHONPATH"] += f":{ROOT}/client/python"
+    shed.env["PYTHONPATH"] += f":{ROOT}/tools"
     share = ["--retries=0", "--", sys.executable, SCRIPTS / "share.py"]
     assert output(shed, *share) == ["received cuda:0 (1024, 1024)"]
     refused = shed.cli("run", using("expandable_segments:True"), *share, check=False)

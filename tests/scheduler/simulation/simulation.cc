@@ -271,7 +271,8 @@ std::optional<Outcome> Simulation::UseHost(SimulatedJob& job) {
   Bytes used = std::min({job.host_need, job.run.used + step, share.budget + MiB(Between(1, 60))});
   if (world_.setting != Setting::kCluster) {
     // A machine that other programs have filled has no more to give.
-    used = std::min(used, job.run.used + kHostLimits.total - world_.InUse(kHost));
+    const Bytes left = std::max<Bytes>(0, kHostLimits.total - world_.InUse(kHost));
+    used = std::min(used, job.run.used + left);
   }
   job.run.used = used;
   const bool is_cap = !MayGrow(share.source) || world_.setting == Setting::kCluster;

@@ -73,7 +73,7 @@ inline std::string_view Prefix(std::string_view text, size_t size) {
 inline int64_t Nanoseconds(const timespec& time) {
   return time.tv_sec * 1'000'000'000 + time.tv_nsec;
 }
-// By the clock that stamps files.
+// The time on the clock that stamps files.
 int64_t FileClockNow();
 
 }  // namespace trainshed::tracer

@@ -79,7 +79,7 @@ std::optional<Node> ReadNode(const Path& sysfs, const Path& folder) {
   return node;
 }
 
-// In HIP's order.
+// The GPUs come in the order in which HIP numbers them.
 absl::StatusOr<std::vector<Node>> ReadNodes(const Path& sysfs) {
   const Path topology = sysfs / kKfd / "topology/nodes";
   ASSIGN_OR_RETURN(std::vector<std::string> numbers, ListFolder(topology));

@@ -52,7 +52,7 @@ absl::Status Check(nvmlReturn_t result, std::string_view action) {
   return absl::UnavailableError(absl::StrCat("NVML cannot ", action, ": ", ErrorText(result)));
 }
 
-// For what a healthy GPU may lack.
+// Checks a call for a feature that a healthy GPU may lack.
 absl::Status CheckOptional(nvmlReturn_t result, std::string_view action) {
   const bool lacking = result == NVML_ERROR_NOT_SUPPORTED || result == NVML_ERROR_NO_PERMISSION ||
                        result == NVML_ERROR_FUNCTION_NOT_FOUND;

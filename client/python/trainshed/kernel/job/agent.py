@@ -200,6 +200,8 @@ class Agent:
             self._child.notes.send("doze")
         elif note["kind"] == "interrupt":
             self._pulse.awaits_user = False
+            if note["paused"]:
+                self._child.notes.send("out_of_memory")
             # Between cells the kernel ignores the signal.
             if self._unstarted_cells and not self._pulse.running_cells:
                 self._interrupt_on_start = True

@@ -78,6 +78,8 @@ class Kernel(IPythonKernel):
         journal = Journal(folder / "cells.jsonl")
         entries = journal.replay(self.shell, settings["next_count"])
         notes.send("cells", names={entry.file: entry.name for entry in entries})
+        # The running cell was interrupted while it was paused for memory.
+        self._out_of_memory = False
         self._keeper = Keeper(self.shell, folder / "snapshots", notes)
         if not settings["restore"]:
             self._keeper.forget()
@@ -151,10 +153,14 @@ class Kernel(IPythonKernel):
                 self.shell.execution_count += 1
             reply = self._interrupted_reply()
         finally:
+            if in_main_thread():
+                self._on_notes()
             with self._between_cells:
                 self._running_cells -= 1
             self._notes.send("done")
-        if code.strip():
+        # Saving takes memory, and what is left must go to the cell that frees some.
+        out_of_memory, self._out_of_memory = self._out_of_memory, False
+        if code.strip() and not out_of_memory:
             self._keeper.note_change()
             self.io_loop.add_callback(self._save_if_idle)
         return reply
@@ -195,6 +201,8 @@ class Kernel(IPythonKernel):
 
     def _on_notes(self, *_: object) -> None:
         for note in self._notes.receive():
+            if note["kind"] == "out_of_memory":
+                self._out_of_memory = self._running_cells > 0
             if note["kind"] != "doze":
                 continue
             if not self._running_cells and self._keeper.all_is_safe():

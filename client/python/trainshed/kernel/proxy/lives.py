@@ -52,6 +52,12 @@ class Lives:
         self._thread = threading.Thread(target=self._run, name="lives", daemon=True)
         self._thread.start()
 
+    @property
+    def paused(self) -> bool:
+        """Whether the kernel was last heard to be paused for memory."""
+        status = self._status
+        return status is not None and status.wait_reason.startswith("paused")
+
     def wake(self) -> None:
         """Starts a life, with a new job if need be. Exactly one `Ended` follows."""
         with self._changed:

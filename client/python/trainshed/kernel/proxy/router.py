@@ -113,7 +113,7 @@ class Router:
 
     def interrupt(self) -> None:
         if self._phase is Phase.READY:
-            self._life.link.send_note("interrupt")
+            self._life.link.send_note("interrupt", paused=self._lives.paused)
             self._lives.let_answer()
         elif self._requests.running is None:
             text = "Interrupted while waiting for the kernel. The cell did not run."
