@@ -77,6 +77,12 @@ void ResizeOnGpu(Host& host, Device& gpu) {
   }
 }
 
+// How far on a job is in its pack. What it was granted counts, and not what it last reported, or
+// jobs that grow side by side would take turns at leading.
+Bytes Stature(const Tenant& tenant) {
+  return tenant.usage.outgrew ? std::max(tenant.share().budget, tenant.Need()) : tenant.Need();
+}
+
 // The leader of the tenant's pack, if the tenant must leave it room.
 const Tenant* GrowingLeader(const Host& host, const Tenant& tenant, const Pack& pack) {
   const absl::Duration lull = tenant.job->HasOneChance() ? kCarefulGrowthLull : kGrowthLull;
@@ -164,7 +170,7 @@ class HostResizer {
   // behind, since it would only need its budget once `paused` has had as much.
   Bytes KeptFrom(const Tenant& paused, const Tenant& other) {
     const SimilarSize& similar = SimilarTo(paused);
-    if (!similar.proven) return other.Need() < paused.Need() ? 0 : other.share().budget;
+    if (!similar.proven) return Stature(other) < Stature(paused) ? 0 : other.share().budget;
     const bool is_behind = other.share().source == BudgetSource::kFirstRun &&
                            !other.usage.outgrew &&
                            other.entry->run.start_number > paused.entry->run.start_number;
@@ -286,7 +292,7 @@ Pack PackOf(const Host& host, const Job& job, const std::string& key) {
     all_held += held(tenant);
     pack.latest_start = std::max(pack.latest_start, tenant.entry->run.start);
     // The oldest leads until another is clearly larger.
-    if (pack.leader == nullptr || tenant.Need() > pack.leader->Need() + kSmallestGrowth) {
+    if (pack.leader == nullptr || Stature(tenant) > Stature(*pack.leader) + kSmallestGrowth) {
       pack.leader = &tenant;
     }
   }

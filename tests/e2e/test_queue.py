@@ -81,7 +81,8 @@ def test_similar_jobs_that_start_quietly_and_then_all_grow_run_once_each(shed, g
             lambda job: job["attempts"] and job["attempts"][0]["host_budget_bytes"] < 99 * MIB,
         )
     gate.open()
-    assert [causes(shed.wait(job_id)) for job_id in jobs] == [["none"]] * 3
+    ended = [shed.wait(job_id) for job_id in jobs]
+    assert [causes(job) for job in ended] == [["none"]] * 3, [job["attempts"] for job in ended]
 
 
 def test_no_job_grows_past_its_owners_quota(team):

@@ -1,5 +1,6 @@
 // What similar jobs learn from each other, while they run and afterwards.
 #include <algorithm>
+#include <array>
 #include <map>
 #include <vector>
 
@@ -45,6 +46,18 @@ TEST_F(MarginTest, AJobThatCannotFinishYetLeavesTheMarginOfOneThatCan) {
   GrowTo(first, MiB(5500));
   EXPECT_EQ(Why(first), "");
   EXPECT_FALSE(Of(second).stop);
+}
+
+TEST_F(MarginTest, JobsThatGrowSideBySideDoNotTakeTurnsAtLeading) {
+  const std::array jobs = {Submit({.profile_key = "a"}), Submit({.profile_key = "a"})};
+  Bytes used = GiB(1);
+  // Each one's report is ahead of the other's last.
+  for (int turn = 0; used < GiB(5); ++turn, used += MiB(50)) {
+    const JobId job = jobs.at(turn % 2);
+    used > Of(job).budget ? Pause(job) : Use(job, used);
+  }
+  EXPECT_EQ(std::min(Of(jobs[0]).budget, Of(jobs[1]).budget), GiB(2));
+  EXPECT_GT(std::max(Of(jobs[0]).budget, Of(jobs[1]).budget), GiB(5));
 }
 
 struct Sweep {

@@ -43,3 +43,12 @@ def test_a_cell_that_cannot_be_interrupted_ends_with_the_variables_restored(shed
     cell = interrupt_once_paused(shed, notebook, "held = b'x' * (2 << 30)")
     assert cell.error.startswith("KernelDied")
     assert notebook.ok("print(kept)").stdout == "5\n"
+
+
+def test_a_pause_that_nobody_interrupts_ends_with_the_variables_restored(shed, gate, open_notebook):
+    shed.start("--host-memory=600M", "--pause-limit=1s")
+    holder = shed.submit("--memory=300M", *gate.command)
+    notebook = open_notebook()
+    notebook.ok("kept = 5")
+    assert f"job {holder} holds 300 MiB" in " ".join(notebook.run(LEAK).error.split())
+    assert notebook.ok("print(kept)").stdout == "5\n"
