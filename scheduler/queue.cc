@@ -106,7 +106,8 @@ class Admission {
 
   // Returns whether this was the pass that left the job starved.
   static bool CountPass(Entry& entry) {
-    return entry.times_passed < kMaxPasses && ++entry.times_passed == kMaxPasses;
+    if (entry.times_passed == kMaxPasses) return false;
+    return ++entry.times_passed == kMaxPasses;
   }
 
   bool IsOverQuota(const Entry& entry, const Holding& holding) const {

@@ -48,7 +48,10 @@ def main() -> int:
 
     cxx = [file for file in files if file.suffix in _CXX_SUFFIXES]
     python = [file for file in files if file.suffix == ".py"]
+    # It is installed as a package of its own, and not as a part of `tools`.
+    gpu_check = [file for file in python if file.is_relative_to(ROOT / "tools/gpu_check")]
     typed = [file for file in python if not file.is_relative_to(ROOT / "tests")]
+    typed = [file for file in typed if file not in gpu_check]
     shell = [file for file in files if _is_shell(file)]
     proto = [f"--path={file.relative_to(ROOT)}" for file in files if file.suffix == ".proto"]
     mypy = ["mypy", f"--cache-dir={options.cache}/mypy", f"--python-executable={options.python}"]
@@ -69,6 +72,9 @@ def main() -> int:
             "ruff check": _run(["ruff", "check", "--quiet"], python),
             "ruff format": _run(["ruff", "format", "--quiet", "--diff"], python),
             "mypy": _run([*mypy, "--no-error-summary"], typed),
+            "mypy on the GPU check": _run(
+                ["env", "MYPYPATH=tools", *mypy, "--no-error-summary"], gpu_check
+            ),
             "buf lint": _run(["buf", "lint", "proto"], proto),
             "buf format": _run(["buf", "format", "--diff", "--exit-code", "proto"], proto),
             # All of them, since a file that has been removed is a break too.

@@ -27,10 +27,10 @@ _COMMAND = [
 
 
 @functools.cache
-def _direct_includes(file: Path) -> list[Path]:
+def _direct_includes(file: Path) -> set[Path]:
     names = map(os.fsdecode, _INCLUDE.findall(file.read_bytes()))
     candidates = (base / name for name in names for base in (file.parent, *_INCLUDE_FOLDERS))
-    return [path.resolve() for path in candidates if path.is_file()]
+    return {path.resolve() for path in candidates if path.is_file()}
 
 
 @functools.cache
@@ -39,7 +39,7 @@ def _inputs(source: Path) -> frozenset[Path]:
     found = {source}
     pending = [source]
     while pending:
-        new = set(_direct_includes(pending.pop())) - found
+        new = _direct_includes(pending.pop()) - found
         found |= new
         pending.extend(new)
     return frozenset(found)
@@ -73,7 +73,7 @@ def _write_database() -> dict[Path, str]:
     for entry in json.loads((BUILD / "compile_commands.json").read_text()):
         compiled = Path(entry["file"])
         flags = entry["command"].rpartition(" -o ")[0]
-        for source in _direct_includes(compiled) if compiled.parent.name == "Unity" else [compiled]:
+        for source in _direct_includes(compiled) if compiled.parent.name == "Unity" else {compiled}:
             command = f"{flags} -c {shlex.quote(str(source))}"
             entries.append({"directory": str(BUILD), "file": str(source), "command": command})
     _DATABASE.mkdir(exist_ok=True)

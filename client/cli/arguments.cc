@@ -347,8 +347,8 @@ class Grammar {
           if (equals != std::string::npos) return UsageError(name + " takes no value");
         } else if (equals != std::string::npos) {
           own.push_back(word->substr(equals + 1));
-        } else if (++word != words.end() && !word->starts_with("--")) {
-          own.push_back(*word);
+        } else if (std::next(word) != words.end() && !std::next(word)->starts_with("--")) {
+          own.push_back(*++word);
         } else {
           return UsageError(name + " needs a value");
         }

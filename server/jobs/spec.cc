@@ -18,7 +18,7 @@ namespace {
 constexpr size_t kMaxNameSize = 200;
 constexpr int kMaxListSize = 1000;
 constexpr int kMaxAttempts = 1000;
-// As many as the guard keeps account of.
+// As many as the guard can count for.
 constexpr int kMaxGpus = 16;
 constexpr size_t kMaxPathSize = 4095;
 // Linux's own limit on one argument or variable.

@@ -94,9 +94,8 @@ class QuietStartTest : public SchedulerTest, public testing::WithParamInterface<
       progress.used =
           std::min({GetParam().size, progress.used + MiB(100), Of(job).budget + MiB(1)});
     }
-    if (progress.used == GetParam().size && (progress.at_peak += kTick) > kHold) {
-      return End(job, {.peak = progress.used});
-    }
+    if (progress.used == GetParam().size) progress.at_peak += kTick;
+    if (progress.at_peak > kHold) return End(job, {.peak = progress.used});
     Use(job, progress.used);
   }
 };

@@ -103,7 +103,7 @@ class Inquiry {
     return ranking_.matches.empty() ? Rank::kNoise : RankOf(*ranking_.matches.front());
   }
 
-  // Whether `signal` ended the job, or by its output's account one of its processes.
+  // Whether `signal` ended the job, or, as its output says, one of its processes.
   bool Struck(int signal) const {
     return signal_ == signal || std::ranges::any_of(ranking_.matches, [&](const RuleMatch* match) {
              return SignalFact(match->facts) == signal;

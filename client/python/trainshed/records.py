@@ -49,6 +49,8 @@ class Attempt:
     warnings: tuple[str, ...] = ()
     kept_file_count: int = 0
     kept_bytes: int = 0
+    # While it is alive: "preparing", "running", "suspended" or "delivering".
+    phase: str = "unspecified"
 
     @property
     def ended(self) -> bool:

@@ -288,7 +288,7 @@ std::optional<Outcome> Simulation::UseGpus(SimulatedJob& job) {
                          ? run.gpu_wanted
                          : std::min(job.gpu_need, run.gpu_used + MiB(Between(1000, 6000)));
   const std::vector<GpuView> views = scheduler_->GpusOf(job.stored.id);
-  const Outcome refused{.cause = Cause::kDeviceOom, .gpu_needed = size};
+  Outcome refused{.cause = Cause::kDeviceOom, .gpu_needed = size};
   bool waits = false;
   for (size_t index = 0; index < views.size(); ++index) {
     const Share& share = job.attempt().gpus()[index];

@@ -65,7 +65,7 @@ class Lives:
             self._changed.notify_all()
 
     def let_answer(self) -> None:
-        """A kernel that is paused for memory would not see an interrupt that has been sent to it."""
+        """A kernel that is paused for memory would not see the interrupt that was sent to it."""
 
         def ask(job: Job[None]) -> None:
             with contextlib.suppress(TrainshedError):
