@@ -314,8 +314,7 @@ absl::Time NextEvictionTime(const Host& host) {
       next = std::min(next, EndOfPatience(host, device, tenant));
     }
   }
-  // What was admitted after Evict ran may have ended a wait, which the next step sees to.
-  return std::max(next, host.state.now + absl::Milliseconds(1));
+  return next;
 }
 
 }  // namespace trainshed::scheduler

@@ -368,9 +368,13 @@ void Simulation::Step(std::vector<Event> events) {
   if (broken()) return;
   events_ += std::max(1, static_cast<int>(events.size()));
   AddReadings(events);
-  for (const Action& action : scheduler_->Apply(std::move(events), world_.now)) {
-    ++changes_;
-    Take(action);
+  // One step ends one pause on each device, so the next may be due at once.
+  for (int steps = 0;
+       steps == 0 || (steps <= kMaxRunning && scheduler_->NextDeadline() <= world_.now); ++steps) {
+    for (const Action& action : scheduler_->Apply(std::exchange(events, {}), world_.now)) {
+      ++changes_;
+      Take(action);
+    }
   }
   for (auto& [id, job] : world_.jobs) {
     const bool fits = job.stored.request.memory && checker_.Fits(job);

@@ -27,13 +27,6 @@ Message = Any
 Record = TypeVar("Record")
 
 _EPOCH = datetime.fromtimestamp(0, timezone.utc)
-_ENUM_PREFIXES = {
-    "BudgetSource": "BUDGET_SOURCE_",
-    "Cause": "CAUSE_",
-    "DeviceKind": "DEVICE_KIND_",
-    "JobState": "JOB_STATE_",
-    "LogStream": "LOG_STREAM_",
-}
 
 
 def _load_files(pool: Any) -> Iterator[Any]:
@@ -84,7 +77,8 @@ def enum_number(enum: str, word: str) -> int:
 
 def _enum_word(enum: Any, number: int) -> str:
     value = enum.values_by_number.get(number)  # A newer server may know more of them.
-    return str(value.name).removeprefix(_ENUM_PREFIXES[enum.name]).lower() if value else "unknown"
+    prefix = enum.values[0].name.removesuffix("UNSPECIFIED")
+    return str(value.name).removeprefix(prefix).lower() if value else "unknown"
 
 
 def _plain(field: Any, value: Any) -> Any:
