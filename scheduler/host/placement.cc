@@ -56,6 +56,15 @@ Bytes NthLargest(const Host& host, DeviceKind kind, int count,
 
 Bytes CapacityOf(const Device& device) { return device.ledger().Capacity(); }
 
+// Whether the job has held out long enough for a guess. Jobs at work are given longer to end: with
+// less, the packing benchmark has more new jobs start again.
+bool HasWaitedLong(const Host& host, const Entry& entry, const Device& gpu) {
+  const bool all_linger = std::ranges::all_of(
+      gpu.tenants(), [&](const Tenant& tenant) { return host.state.IsLingering(*tenant.entry); });
+  return !entry.job.HasOneChance() && host.state.now - entry.ready_since >=
+                                          (all_linger ? 1 : 12) * host.state.config.pause_limit;
+}
+
 void AddCandidates(const Host& host, const Entry& entry, DeviceKind kind,
                    std::vector<Candidate>& all) {
   const Job& job = entry.job;
@@ -63,8 +72,6 @@ void AddCandidates(const Host& host, const Entry& entry, DeviceKind kind,
   const Bytes largest = NthLargest(host, kind, count, CapacityOf);
   if (largest == 0) return;
   MemoryDemand demand = host.GpuDemand(job, kind);
-  const bool waited_long =
-      !job.HasOneChance() && host.state.now - entry.ready_since >= host.state.config.pause_limit;
   // What was learned on larger GPUs than there are now must not keep the job waiting for ever.
   const Bytes least = demand.cap ? demand.Least() : std::min(demand.Least(), largest);
   std::vector<Candidate> found;
@@ -79,7 +86,7 @@ void AddCandidates(const Host& host, const Entry& entry, DeviceKind kind,
     };
     BudgetRange range = size(/*impatient=*/false);
     // Too small a start on a GPU loses work, so a guess holds while a larger gap is likely to come.
-    if (waited_long && range.minimum > host.Obtainable(gpu, entry))
+    if (HasWaitedLong(host, entry, gpu) && range.minimum > host.Obtainable(gpu, entry))
       range = size(/*impatient=*/true);
     if (job.request.gpu.exclusive && MayGrow(range.source)) {
       range = {std::max(range.minimum, gpu.OfferedSoon()), capacity, range.source};
@@ -97,14 +104,17 @@ void AvoidFaultedGpus(const Host& host, const Job& job, std::vector<Candidate>& 
   std::erase_if(candidates, std::not_fn(sound));
 }
 
-// An idle GPU first, and a desktop's last. Then the tightest fit, which leaves the largest gaps for
-// large jobs; but a job of unknown size goes where it has most room to grow.
+// An idle GPU first, and a desktop's last. Then the tightest fit with the job's margin, which
+// leaves the largest gaps for large jobs; but a job of unknown size goes where it has most room to
+// grow.
 void SortBestFirst(const Host& host, std::vector<Candidate>& candidates) {
   std::ranges::stable_sort(candidates, {}, [&](const Candidate& candidate) {
     const Device& gpu = host.devices[candidate.device];
     const Bytes free = gpu.ledger().Free();
+    const bool lacks_margin =
+        candidate.range.source == BudgetSource::kLearned && free < candidate.range.preferred;
     return std::tuple(ComputingJobs(gpu) > 0, gpu.reading().display,
-                      ComputingJobs(gpu) == 0 && gpu.load_percent() > kIdlePercent,
+                      ComputingJobs(gpu) == 0 && gpu.load_percent() > kIdlePercent, lacks_margin,
                       candidate.range.source == BudgetSource::kFirstRun ? -free : free);
   });
 }

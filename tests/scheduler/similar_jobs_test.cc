@@ -25,6 +25,15 @@ TEST_F(MarginTest, NorDoesItOnAGpu) {
   EXPECT_EQ(BudgetOf(Submit(Undeclared("a"))), GiB(7));
 }
 
+TEST_F(MarginTest, AGpuWithRoomForTheMarginComesBeforeATighterOne) {
+  AddGpu("tight", GiB(16));
+  Teach("a", GiB(7));
+  Submit(Capped(GiB(9)));
+  AddGpu("roomy", GiB(16));
+  ASSERT_EQ(GpuOf(Submit(Capped(GiB(4)))), "roomy");
+  EXPECT_EQ(GpuOf(Submit(Undeclared("a"))), "roomy");
+}
+
 TEST_F(MarginTest, SimilarJobsShareTheirMarginsAndOthersGetNone) {
   End(Submit({.profile_key = "a"}), {.peak = MiB(1600)});
   std::vector<JobId> jobs;
