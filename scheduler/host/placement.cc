@@ -30,13 +30,16 @@ bool IsAboutToGrow(const Device& gpu, absl::Time now) {
                                      SoonFree(gpu, paused->id());
 }
 
-Obstacle ObstacleOn(const Device& gpu, const Job& job, bool bystander, absl::Time now) {
+Obstacle ObstacleOn(const Device& gpu, const Entry& entry, bool bystander, absl::Time now) {
+  const Job& job = entry.job;
   if (job.request.gpu.exclusive && !gpu.tenants().empty()) return Obstacle::kShared;
   if (std::ranges::any_of(gpu.tenants(),
                           [](const Tenant& tenant) { return tenant.job->request.gpu.exclusive; })) {
     return Obstacle::kExclusive;
   }
-  if (IsAboutToGrow(gpu, now)) return Obstacle::kPausedTenant;
+  // A job that declared its memory is promised a start, however one wait follows another.
+  const bool is_due = job.request.memory && now - entry.ready_since >= kSoon;
+  if (!is_due && IsAboutToGrow(gpu, now)) return Obstacle::kPausedTenant;
   const int64_t computing = ComputingJobs(gpu);
   if (bystander || computing == 0) return Obstacle::kNone;
   if (computing >= gpu.reading().max_jobs.value_or(computing + 1)) return Obstacle::kTooManyJobs;
@@ -91,7 +94,7 @@ void AddCandidates(const Host& host, const Entry& entry, DeviceKind kind,
     if (job.request.gpu.exclusive && MayGrow(range.source)) {
       range = {std::max(range.minimum, gpu.OfferedSoon()), capacity, range.source};
     }
-    found.push_back({index, range, ObstacleOn(gpu, job, demand.IsBystander(), host.state.now)});
+    found.push_back({index, range, ObstacleOn(gpu, entry, demand.IsBystander(), host.state.now)});
   }
   if (std::ssize(found) >= count) all.insert(all.end(), found.begin(), found.end());
 }
