@@ -59,9 +59,17 @@ void ReclaimUntouched(Host& host, Device& gpu, const Tenant& paused) {
   }
 }
 
+bool IsPausedOnHost(const Host& host, JobId id) {
+  return std::ranges::any_of(host.memory().tenants(), [&](const Tenant& tenant) {
+    return tenant.id() == id && tenant.usage.paused_since;
+  });
+}
+
 void ResizeOnGpu(Host& host, Device& gpu) {
   for (Tenant& tenant : gpu.tenants()) {
     if (!tenant.usage.settled || tenant.usage.paused_since) continue;
+    // A job that is paused for host memory cannot take up what it was granted, and would ask again.
+    if (IsPausedOnHost(host, tenant.id())) continue;
     const Bytes budget = SettledBudget(gpu, tenant);
     if (budget < tenant.share().budget) host.ChangeBudget(gpu, tenant, budget);
   }
