@@ -25,6 +25,9 @@ struct JobFolders {
   Path input_unpacked() const { return root / "input-unpacked"; }
   // The socket that the job may listen on.
   Path channel() const { return Local() / "channel"; }
+  // A notebook's job asks about its kernel's death in the first, and is answered in the second.
+  Path kernel_death() const { return Local() / "kernel-death"; }
+  Path kernel_diagnosis() const { return Local() / "kernel-diagnosis"; }
   Path output() const { return root / "output"; }
   // Emptied for each attempt.
   Path metrics() const { return Local() / "metrics"; }

@@ -281,6 +281,9 @@ class Scheduler::Impl {
       SetTimer(entry, timer.kind, absl::InfiniteFuture());
       if (timer.kind == TimerKind::kRetry) {
         EnqueueIfReady(entry);
+      } else if (entry.job.request.on_demand && entry.job.attempt) {
+        // Only the job knows whether it is at work. It ends its attempt once it is not.
+        SetTimer(entry, TimerKind::kLease, state_.now + entry.job.request.lease);
       } else {
         Cancel(entry, /*graceful=*/true,
                absl::StrCat("Cancelled because no client followed it for ",
@@ -352,6 +355,15 @@ int64_t Scheduler::queued_count() const {
 }
 
 int64_t Scheduler::running_count() const { return std::ssize(impl_->state().running); }
+
+bool Scheduler::IsCrowded() const {
+  const State& state = impl_->state();
+  return std::ranges::any_of(state.owners,
+                             [](const auto& pair) { return pair.second.HasReady(); }) ||
+         std::ranges::any_of(state.running, [&](const auto& pair) {
+           return !impl_->pool().ExplainShortage(*pair.second).empty();
+         });
+}
 
 bool Scheduler::draining() const { return impl_->state().draining; }
 

@@ -48,6 +48,8 @@ class Scheduler {
 
   int64_t queued_count() const;
   int64_t running_count() const;
+  // Whether any job waits for room, in the queue or paused.
+  bool IsCrowded() const;
   bool draining() const;
 
  private:

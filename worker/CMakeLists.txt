@@ -7,9 +7,10 @@ add_subdirectory(trainer)
 
 # What needs neither gRPC nor protobuf.
 trainshed_library(worker_watch
-  SOURCES gpu/gpu_peak.cc hang_detector.cc memory/cgroup_meter.cc memory/memory_files.cc
-          memory/proc_meter.cc memory/survey.cc memory/watchdog.cc process/collectives.cc
-          process/leftovers.cc process/process_tree.cc process/signals.cc process/traffic.cc
+  SOURCES gpu/gpu_peak.cc hang_detector.cc memory/cgroup_meter.cc memory/helpers.cc
+          memory/memory_files.cc memory/proc_meter.cc memory/survey.cc memory/watchdog.cc
+          process/collectives.cc process/leftovers.cc process/process_tree.cc process/signals.cc
+          process/traffic.cc
   DEPS base re2::re2)
 
 trainshed_library(worker_output
@@ -18,7 +19,7 @@ trainshed_library(worker_output
   DEPS worker_diagnosis absl::bind_front absl::synchronization nlohmann_json::nlohmann_json)
 
 trainshed_program(trainshed-worker
-  SOURCES deliver.cc factory.cc main.cc monitor.cc prepare.cc run.cc supervisor.cc
+  SOURCES deliver.cc factory.cc kernel_deaths.cc main.cc monitor.cc prepare.cc run.cc supervisor.cc
           files/areas.cc files/attempt_files.cc files/checkpoints.cc files/chore.cc files/kept.cc
           files/results.cc files/review.cc files/save_names.cc files/workspace.cc files/writes.cc
           gpu/gpu_environment.cc gpu/gpu_keeper.cc

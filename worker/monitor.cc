@@ -11,10 +11,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
+#include "base/host_memory.h"
 #include "base/rpc/time.h"
 #include "base/text.h"
 #include "worker/files/checkpoints.h"
 #include "worker/hang_detector.h"
+#include "worker/memory/helpers.h"
 #include "worker/memory/watchdog.h"
 #include "worker/process/collectives.h"
 #include "worker/process/leftovers.h"
@@ -38,6 +40,8 @@ constexpr double kBusyShare = 0.05;
 // A Python may wait several times over: for threads, and then in handlers that run at its exit.
 constexpr int kMostEndedWaits = 3;
 constexpr size_t kLeftoversNamed = 5;
+// With less of the host's memory free, a spare process is no longer worth its share.
+constexpr Bytes kFreeMemoryForSpares = GiB(1);
 
 // Whether both wait for the same memory, or for none.
 bool SameRequests(const v1::AttendRequest& a, const v1::AttendRequest& b) {
@@ -101,6 +105,11 @@ class JobMonitor {
   void Check() {
     if (!watchdog_.Check()) return Intervene(Intervention::kOverBudget, absl::ZeroDuration());
     if (job_.gpus->broke_cap()) return Intervene(Intervention::kOverGpuCap, absl::ZeroDuration());
+    if (spec_.retry().on_demand() && job_.kernel_deaths->IsAsked()) {
+      Ending ending;
+      Describe(ending);
+      job_.kernel_deaths->Answer(std::move(ending));
+    }
     Publish();
     if (asking_to_end_) stop_.Ask(*job_.tree);
     if (kill_time_ == absl::InfiniteFuture() && !Paused()) CheckTime();
@@ -141,11 +150,23 @@ class JobMonitor {
     if (orders.has_stop()) Stop(orders.stop());
     if (std::exchange(interrupts_, orders.interrupts()) != orders.interrupts() &&
         interrupts_ != 0) {
-      watchdog_.Reprieve();
-      job_.gpus->RefuseToWaitUntil(MonotonicNow() + kTimeToTakeInterrupt);
+      Interrupt();
+    }
+    if (HasHelper(*job_.tree, kSpareProcess) &&
+        (orders.crowded() ||
+         AvailableHostMemory().value_or(kFreeMemoryForSpares) < kFreeMemoryForSpares)) {
+      SignalHelpers(*job_.tree, kSpareProcess, SIGTERM);
     }
     // After any signal, so that the job sees that before it sees an allocation fail.
     job_.gpus->Check(orders, current, MonotonicNow());
+  }
+
+  void Interrupt() {
+    if (!spec_.retry().on_demand()) {
+      for (const ProcessInfo& process : job_.tree->processes()) SignalProcess(process.id, SIGINT);
+    }
+    watchdog_.Reprieve();
+    job_.gpus->RefuseToWaitUntil(MonotonicNow() + kTimeToTakeInterrupt);
   }
 
   void Stop(const v1::StopOrder& order) {
@@ -293,10 +314,12 @@ class JobMonitor {
     if (paused_long || !job_.gpus->waiting()) next_checkpoint_look_ = MonotonicNow() + kLongGpuWait;
     if (std::string warning = job_.pump->loss_warning(); !warning.empty())
       usage.add_warnings(std::move(warning));
+    for (const std::string& death : job_.kernel_deaths->outlived()) usage.add_warnings(death);
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
     const bool urgent = pause_changed || GpuUseMoved(usage, told_) ||
+                        usage.warnings_size() != told_.warnings_size() ||
                         (usage.phase() != told_.phase() && seen_.run_time > kBriefRun) ||
                         std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
     if (urgent) told_ = usage;
@@ -333,14 +356,19 @@ class JobMonitor {
     Intervene(Intervention::kStopOrder, FromProto(spec_.stop_grace()));
   }
 
-  Observation Conclude() {
-    Ending& ending = seen_.ending;
+  // Fills in what is known of the job's memory.
+  void Describe(Ending& ending) {
     ending.host_budget = watchdog_.budget();
     ending.hard_cap = job_.claim_response->hard_cap();
     ending.peak_host = watchdog_.peak();
     // The job's last allocations, granted or refused, came after the last look.
     job_.gpus->Check(job_.control->orders(), /*current=*/false, MonotonicNow());
     ending.gpu = job_.gpus->Conclude(MonotonicNow());
+  }
+
+  Observation Conclude() {
+    Ending& ending = seen_.ending;
+    Describe(ending);
     if (ending.exit_code == 0 && ending.intervention == Intervention::kNone) return seen_;
     job_.meter->FreeLeftovers();
     if (ending.intervention != Intervention::kNone) return seen_;

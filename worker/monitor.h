@@ -6,6 +6,7 @@
 #include "worker/diagnosis/diagnosis.h"
 #include "worker/files/workspace.h"
 #include "worker/gpu/gpu_keeper.h"
+#include "worker/kernel_deaths.h"
 #include "worker/link/control_channel.h"
 #include "worker/memory/meter.h"
 #include "worker/output/output_pump.h"
@@ -23,6 +24,7 @@ struct Watched {
   Meter* meter = nullptr;
   GpuKeeper* gpus = nullptr;
   const OutputPump* pump = nullptr;
+  KernelDeaths* kernel_deaths = nullptr;
   const Trace* trace = nullptr;
   LogSpool* spool = nullptr;
   ControlChannel* control = nullptr;

@@ -59,9 +59,12 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
       Launched job,
       Launch(prepared.invocation, {workspace.workdir, spec.umask(), context.cgroup, context.account,
                                    spec.has_process() ? &spec.process() : nullptr}));
+  const auto make_scanner = [&] {
+    return OutputScanner(workspace.workdir.native(), SecretsOf(spec));
+  };
   OutputPump pump({std::move(job.output), std::move(job.errors), workspace.folders.metrics()},
-                  context.spool, claim_response.max_log_bytes(),
-                  OutputScanner(workspace.workdir.native(), SecretsOf(spec)));
+                  context.spool, claim_response.max_log_bytes(), make_scanner());
+  KernelDeaths kernel_deaths(workspace.folders, &pump, context.spool, make_scanner);
   Observation seen = Monitor({.command = job.pid,
                               .claim_response = &claim_response,
                               .workspace = &workspace,
@@ -69,6 +72,7 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
                               .meter = prepared.meter.get(),
                               .gpus = &prepared.gpus,
                               .pump = &pump,
+                              .kernel_deaths = &kernel_deaths,
                               .trace = &context.files->trace(),
                               .spool = context.spool,
                               .control = context.control,
@@ -76,8 +80,9 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
   seen.ending.free_disk =
       LeastFreeSpace({workspace.workdir, workspace.checkpoints, workspace.folders.output()});
   seen.ending.free_shm = LeastFreeSpace({"/dev/shm"});
-  v1::AttemptResult result = ToResult(seen, pump.Finish());
+  v1::AttemptResult result = ToResult(seen, kernel_deaths.fatal_findings().value_or(pump.Finish()));
   for (const std::string& warning : result.warnings()) context.spool->Notice(warning);
+  for (const std::string& death : kernel_deaths.outlived()) result.add_warnings(death);
   for (const Bytes peak : prepared.gpus.Peaks()) result.add_peak_gpu_bytes(peak);
   if (const std::string warning = pump.loss_warning(); !warning.empty())
     result.add_warnings(warning);

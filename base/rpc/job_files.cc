@@ -180,7 +180,7 @@ bool IsLog(std::string_view path) {
   const std::string_view name = path.substr(path.rfind('/') + 1);
   return name.ends_with(".log") || name.ends_with(".err") || name.ends_with(".wandb") ||
          name.starts_with("events.out.tfevents") || path.starts_with("wandb/") ||
-         absl::StrContains(path, "/wandb/") ||
+         absl::StrContains(path, "/wandb/") || absl::StrContains(path, ".trainshed-progress/") ||
          IsOneOf(name, {"nohup.out", "log", "log.txt", "logs.txt", "stdout", "stderr"});
 }
 

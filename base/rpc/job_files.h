@@ -20,7 +20,8 @@ Path KeptFolder(const JobFolders& folders, int attempt, v1::FileArea area);
 // again, and would break their like on another machine. Its parents are not judged.
 bool IsDisposable(const Path& root, const std::string& path);
 
-// Whether the name is that of a log or of a temporary file, which no script resumes from.
+// Whether the name is that of a log or of a temporary file, which no script resumes from. What is
+// saved in the middle of a notebook's cell counts as a log: only a person ever asks for it.
 bool IsLog(std::string_view path);
 bool IsTemporary(std::string_view path);
 

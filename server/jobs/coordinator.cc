@@ -312,7 +312,7 @@ absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
 void Coordinator::Interrupt(JobId id) {
   const absl::MutexLock lock(mutex_);
   LiveJob* job = live_.Find(id);
-  if (job == nullptr || !job->running || !job->record.job().spec().retry().on_demand()) return;
+  if (job == nullptr || !job->running) return;
   // By the clock, so that it differs from any that an earlier server sent.
   job->running->interrupts = absl::GetCurrentTimeNanos();
   hooks_.changed(id);
@@ -369,6 +369,7 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
   }
   CommitAndAct();
   AnnounceGpuLimits();
+  AnnounceCrowding();
   parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
   if (scheduler_->draining() && running_.empty() && live_.error().ok()) {
     drained_ = true;
@@ -397,6 +398,17 @@ void Coordinator::AnnounceGpuLimits() {
     for (const scheduler::GpuView& gpu : scheduler_->GpusOf(id)) latest.push_back(gpu.limits);
     if (std::exchange(live_.Find(id)->running.value().gpu_limits, latest) != latest)
       hooks_.changed(id);
+  }
+}
+
+void Coordinator::AnnounceCrowding() {
+  std::optional<bool> crowded;
+  for (const JobId id : running_) {
+    LiveJob& job = *live_.Find(id);
+    // Only a notebook's jobs have spare processes, and the others need not be woken.
+    if (!job.record.job().spec().has_lease()) continue;
+    if (!crowded) crowded = scheduler_->IsCrowded();
+    if (std::exchange(job.running.value().crowded, *crowded) != *crowded) hooks_.changed(id);
   }
 }
 

@@ -142,6 +142,7 @@ class Coordinator final : public Executor::Listener {
   // Brings the executor and the worker in line with the job's record, which the store must have.
   void Act(JobId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceGpuLimits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void AnnounceCrowding() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void End(WorkerId worker, v1::AttemptResult seen) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndUnclaimedWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KillSilentWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

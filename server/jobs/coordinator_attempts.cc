@@ -22,6 +22,7 @@ v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
   v1::AttendResponse orders = running.orders;
   orders.set_waits(running.waits);
   orders.set_interrupts(running.interrupts);
+  orders.set_crowded(running.crowded);
   AddGpuLimits(running.gpu_limits, orders);
   return orders;
 }

@@ -76,7 +76,7 @@ void Janitor::Close() {
 absl::Status Janitor::Remove(JobId id, bool force, absl::Time deadline) {
   ASSIGN_OR_RETURN(const JobRecord found, store_->GetJob(id));
   if (!force && HasEnded(found.job()) && !HasUnfetchedResults(found.job())) {
-    if (const std::string work = files_->WorkAtStake(found, /*on_request=*/true); !work.empty()) {
+    if (const std::string work = files_->WorkAtStake(found); !work.empty()) {
       return absl::FailedPreconditionError(
           absl::StrCat("job ", ToString(id), " ", work, ", and --force removes it all the same"));
     }
@@ -180,7 +180,7 @@ absl::Status Janitor::RemoveExpiredJobs() {
   RETURN_IF_ERROR(store_->VisitJobs(std::nullopt, [&](const JobRecord& record) {
     const v1::Job& job = record.job();
     if (HasEnded(job) && FromProto(job.end_time()) < cutoff && !HasUnfetchedResults(job) &&
-        files_->WorkAtStake(record, /*on_request=*/false).empty()) {
+        files_->WorkAtStake(record).empty()) {
       expired.push_back(JobId{record.id()});
     }
     return true;

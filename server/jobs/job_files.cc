@@ -241,14 +241,14 @@ absl::StatusOr<Fd> JobFiles::Open(const JobRecord& record, const v1::FileLocatio
   return absl::DataLossError(Printable(location.path()) + " is gone since it was listed");
 }
 
-std::string JobFiles::WorkAtStake(const JobRecord& record, bool on_request) const {
+std::string JobFiles::WorkAtStake(const JobRecord& record) const {
   const v1::Job& job = record.job();
   const bool succeeded = job.state() == v1::JOB_STATE_SUCCEEDED;
   // Those in a folder of the user's own would stay.
   const bool are_private = job.spec().checkpoint_dir().empty() ||
                            (!job.spec().has_workdir() && CheckpointPrefix(job.spec()));
-  // A notebook gives up its kernel's saved variables by removing the job when it closes.
-  const std::string_view given_up = on_request && job.spec().retry().on_demand() ? "kernel" : "";
+  // Every notebook that was closed leaves its kernel's variables, which would pile up for ever.
+  const std::string_view given_up = job.spec().retry().on_demand() ? "kernel" : "";
   if (are_private && (!succeeded || !job.has_results()) &&
       HoldsWork(ListCheckpoints(record, 0), given_up)) {
     return absl::StrCat(

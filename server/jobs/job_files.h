@@ -41,8 +41,8 @@ class JobFiles {
   absl::StatusOr<Fd> Open(const JobRecord& record, const v1::FileLocation& location) const;
 
   // The work, other than stored results, that would be lost with an ended job, as the rest of a
-  // sentence about that job. Empty if there is none. `on_request`: a user asks for the removal.
-  std::string WorkAtStake(const JobRecord& record, bool on_request) const;
+  // sentence about that job. Empty if there is none.
+  std::string WorkAtStake(const JobRecord& record) const;
 
  private:
   absl::StatusOr<std::optional<Account>> AccountOf(const JobRecord& record) const;

@@ -36,9 +36,10 @@ struct LiveJob {
     v1::AttendResponse orders;
     // As its workers were last woken for.
     std::vector<scheduler::GpuLimits> gpu_limits;
-    // These two are as in AttendResponse.
+    // These three are as in AttendResponse.
     int64_t waits = 0;
     int64_t interrupts = 0;
+    bool crowded = false;
     // Each worker is at the place of its rank.
     std::vector<Worker> workers;
   };

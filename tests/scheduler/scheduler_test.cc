@@ -158,6 +158,13 @@ TEST_F(CancelTest, ALeaseRunsOnlyWhileNobodyFollows) {
   EXPECT_THAT(Of(job).stop->summary, HasSubstr("no client followed it for 10s"));
 }
 
+TEST_F(CancelTest, ALeaseWaitsForTheAttemptOfAJobThatRunsOnDemand) {
+  const JobId job = Submit({.on_demand = true, .lease = absl::Seconds(10)});
+  Pass(absl::Hours(1));
+  EXPECT_FALSE(Of(job).stop);
+  EXPECT_EQ(scheduler_.NextDeadline(), now_ + absl::Seconds(10));
+}
+
 using BudgetTest = SchedulerTest;
 
 TEST_F(BudgetTest, AFirstRunIsGenerousAndShrinksOnceItHasSettled) {

@@ -6,8 +6,10 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <csignal>
 
 #include "base/host_memory.h"
+#include "worker/memory/helpers.h"
 
 namespace trainshed::worker {
 namespace {
@@ -23,6 +25,8 @@ constexpr Bytes kHardCapDoubt = MiB(64);
 constexpr Bytes kGrowingDoubt = MiB(512);
 constexpr Bytes kLastResort = MiB(256);
 constexpr absl::Duration kTimeToAnswer = absl::Seconds(3);
+// A budget that can grow at all has done so by then.
+constexpr absl::Duration kPauseWithHelpers = absl::Seconds(1);
 
 }  // namespace
 
@@ -67,11 +71,27 @@ bool Watchdog::Check() {
   if (!cap_ && !answering && used() <= budget_ && std::exchange(reprieve_edge_, 0) != 0) {
     meter_->SetBudget(budget_);
   }
+  if (cap_ && ShedForCap(over)) return true;
   if (!over) return true;
   if (cap_ || answering) return false;
   tree_->Freeze();
   paused_ = true;
+  pause_start_ = MonotonicNow();
   return true;
+}
+
+bool Watchdog::ShedForCap(bool over) {
+  // Before the cap itself, where a cgroup would kill the whole job.
+  const Bytes room = over ? 0 : cap_.value() - used();
+  const bool was_shedding = shedding_;
+  shedding_ = (room < cap_.value() / 8 && SignalHelpers(*tree_, kSpareProcess, SIGKILL)) ||
+              (room < kHardCapLeeway && SignalHelpers(*tree_, kSaverProcess, SIGKILL));
+  if (shedding_) {
+    tree_->Freeze();
+  } else if (was_shedding) {
+    tree_->Thaw();
+  }
+  return shedding_;
 }
 
 bool Watchdog::IsOverBudget() {
@@ -95,6 +115,10 @@ bool Watchdog::CheckPaused() {
     paused_ = false;
     tree_->Thaw();
     return true;
+  }
+  if (MonotonicNow() > pause_start_ + kPauseWithHelpers &&
+      !SignalHelpers(*tree_, kSpareProcess, SIGKILL)) {
+    SignalHelpers(*tree_, kSaverProcess, SIGKILL);
   }
   tree_->Freeze();  // Someone else may have forked or been continued.
   // Only a kill interrupts one huge system call, such as an mmap with MAP_POPULATE.

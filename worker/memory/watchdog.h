@@ -9,7 +9,7 @@
 namespace trainshed::worker {
 
 // Holds a job to its budget. At a hard cap it has the job killed. At any other it freezes the job,
-// and thaws it when the budget has grown. Not thread-safe.
+// and thaws it when the budget has grown. The job's helpers go before it does. Not thread-safe.
 class Watchdog {
  public:
   // Both must outlive this object.
@@ -39,6 +39,8 @@ class Watchdog {
   Bytes Edge() const { return std::max(budget_, reprieve_edge_); }
   bool IsOverBudget();
   bool CheckPaused();
+  // Kills a helper, if the job is so near its hard cap. Returns whether one is still dying.
+  bool ShedForCap(bool over);
 
   ProcessTree* const tree_;
   Meter* const meter_;
@@ -52,6 +54,9 @@ class Watchdog {
   Bytes peak_ = 0;
   bool growing_ = false;
   bool paused_ = false;
+  absl::Time pause_start_;
+  // The job is frozen until a helper's memory has been given back.
+  bool shedding_ = false;
   const absl::Time start_ = MonotonicNow();
 };
 

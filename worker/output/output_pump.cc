@@ -82,13 +82,25 @@ std::string OutputPump::loss_warning() const {
   return loss_warning_;
 }
 
-OutputFindings OutputPump::Finish() {
+void OutputPump::Drain() {
   finishing_ = true;
   doorbell_.Ring();
   thread_.join();
   for (Stream& stream : streams_) {
     for (int pieces = 0; pieces < kMostLastPieces && Copy(stream);) ++pieces;
   }
+}
+
+OutputFindings OutputPump::Cut(OutputScanner next) {
+  Drain();
+  OutputFindings findings = std::exchange(scanner_, std::move(next)).Finish();
+  finishing_ = false;
+  thread_ = std::thread(&OutputPump::Run, this);
+  return findings;
+}
+
+OutputFindings OutputPump::Finish() {
+  Drain();
   metrics_.Finish(absl::bind_front(&OutputPump::AppendMetrics, this));
   log_.Finish();
   loss_.Finish();

@@ -33,6 +33,9 @@ class OutputPump {
   // See LossWatch. Thread-safe.
   std::string loss_warning() const;
 
+  // What the output has shown up to now, all that is in the pipes included. `next` scans the rest.
+  OutputFindings Cut(OutputScanner next);
+
   // Call it once, when the job's processes are gone. It copies what they left.
   OutputFindings Finish();
 
@@ -43,6 +46,8 @@ class OutputPump {
   };
 
   void Run();
+  // Ends the thread, and copies what is in the pipes.
+  void Drain();
   // Copies one piece. False if there was none.
   bool Copy(Stream& stream);
   void AppendMetrics(std::string_view line);

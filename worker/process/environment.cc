@@ -115,6 +115,10 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Works
   environment["TRAINSHED_HOST_BUDGET_BYTES"] =
       absl::StrCat(claim_response.orders().host_budget_bytes());
   // These may have been inherited from the job that submitted this one.
+  environment.erase("TRAINSHED_HOST_CAP_BYTES");
+  if (claim_response.hard_cap() || claim_response.placed_elsewhere()) {
+    environment["TRAINSHED_HOST_CAP_BYTES"] = environment["TRAINSHED_HOST_BUDGET_BYTES"];
+  }
   environment.erase("TRAINSHED_CHECKPOINT_KEY");
   if (!claim_response.spec().checkpoint_dir().empty() &&
       !claim_response.spec().checkpoint_key().empty()) {

@@ -98,4 +98,4 @@ def load(name: str = "state") -> Any:
             return None
         from trainshed.state import unpack
 
-        return unpack(found[max(found)])
+        return unpack(found[max(found)], to_gpu=True)

@@ -101,6 +101,10 @@ class Client:
         """Whether the server is behind a local socket, where jobs see the caller's files."""
         return self._connection.endpoint.is_local
 
+    @property
+    def max_upload_bytes(self) -> int:
+        return int(self._limits.max_upload_bytes)
+
     @overload
     def submit(self, work: Command, /, **options: Unpack[Options]) -> Job[None]: ...
 
@@ -155,6 +159,7 @@ class Client:
         lease: Duration | None = None,
         max_attempts: int | None = None,
         same_python: bool = True,
+        resume_from: str = "",
         **options: Unpack[Options],
     ) -> Job[None]:
         """Runs a module as `python -m` would, in a Python that is given this package.
@@ -170,7 +175,7 @@ class Client:
             spec.retry.on_demand, spec.retry.max_attempts = on_demand, max_attempts or 0
         if lease is not None:
             spec.MergeFrom(type(spec)(lease=duration_fields(parse_duration(lease))))
-        return self._submit(spec, values, files or {}, self._plan_upload(spec, values))
+        return self._submit(spec, values, files or {}, self._plan_upload(spec, values), resume_from)
 
     def submit_trainer(
         self, args: Sequence[str], files: Mapping[str, Path], **options: Unpack[Options]
@@ -245,6 +250,7 @@ class Client:
         values: dict[str, Any],
         files: Mapping[str, Buffer | Path],
         upload: UploadPlan | None,
+        resume_from: str = "",
     ) -> Job[Any]:
         if (size := spec.ByteSize()) > self._limits.max_request_bytes:
             raise InvalidOption(
@@ -262,6 +268,9 @@ class Client:
             if inputs:
                 missing = self._blobs.find_missing(inputs)
                 spec.inputs = self._blobs.send_folder(dict(inputs), missing)
+            if resume_from:
+                fields = {"id": resume_from, "changes": spec, "idempotency_key": key}
+                return self._connection.call("ResumeJob", **fields)
             return self._connection.call("SubmitJob", spec=spec, idempotency_key=key)
 
         submitted = send_and_submit(self._connection, upload, spec, submit)

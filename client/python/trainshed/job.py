@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import secrets
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
@@ -12,6 +12,7 @@ import grpc
 
 from trainshed.errors import FetchIncomplete, JobFailed
 from trainshed.files.folder import Folder
+from trainshed.files.stamps import stamp_at
 from trainshed.files.temporary import scratch_folder
 from trainshed.metrics import parse_metrics
 from trainshed.options import Options, StrPath
@@ -146,8 +147,8 @@ class Job(Generic[T]):
         """Sends SIGTERM, or with `force` SIGKILL. It does not wait for the end."""
         return to_status(self._connection.call("CancelJob", id=self.id, force=force).job)
 
-    def let_answer(self) -> None:
-        """Lets a job that runs on demand answer an interrupt, though it is paused for memory."""
+    def interrupt(self) -> None:
+        """Sends SIGINT, as Ctrl-C would. A job that runs on demand is only let out of a pause."""
         self._connection.call("InterruptJob", id=self.id)
 
     def rerun(self) -> Job[T]:
@@ -238,6 +239,25 @@ class Job(Generic[T]):
         paths = self._copy(listing, Path(folder), lambda _, path: _below(prefix.rstrip("/"), path))
         self._mark_if_all_copied(status, listing)
         return paths
+
+    def checkpoint_names(self) -> list[str]:
+        """The paths of the files in its checkpoint folder."""
+        listing = Listing(self._connection, id=self.id, checkpoints=True)
+        return [decode_path(f.entry.path) for f in listing.files if f.entry.HasField("digest")]
+
+    def download_checkpoints(self, places: Mapping[str, str], folder: StrPath) -> list[Path]:
+        """Copies those of the checkpoint folder's files that `places` gives a path in `folder`."""
+        listing = Listing(self._connection, id=self.id, checkpoints=True)
+        return self._copy(listing, Path(folder), lambda _, path: places.get(path))
+
+    def note_copies(self, folder: StrPath) -> None:
+        """Counts the job as fetched if `folder` has all its results, as it left them."""
+        status, listing = self.status(), Listing(self._connection, id=self.id)
+        for entry in (file.entry for file in listing.files):
+            stamp = stamp_at(Path(folder, decode_path(entry.path)))
+            if entry.directory or stamp == (entry.size_bytes, entry.modify_time_ns):
+                self._copied.add(_version_of(entry))
+        self._mark_if_all_copied(status, listing)
 
     def _copy(
         self, listing: Listing, destination: Path, place: Callable[[Message, str], str | None]

@@ -16,7 +16,7 @@ from trainshed.units import Duration, parse_duration
 
 _REPORT_INTERVAL = 0.2
 # On PyTorch, dropout draws from the global one.
-_GENERATORS = ("random", "numpy.random", "torch")
+_GENERATORS = ("random", "numpy.random", "torch", "PyTorch's GPU generators")
 # A retry runs the script from its start, so its fits come in the same order.
 _fit_numbers = itertools.count(1)
 
@@ -127,7 +127,7 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             "build_config": model.get_build_config(),
             "model": values_of(model_variables(model)),
             "optimizer": values_of(model.optimizer.variables),
-            "generators": {k: v for k, v in settings.capture().items() if k in _GENERATORS},
+            "generators": settings.capture(only=_GENERATORS)[0],
             "history": self._history,
             "steps": self._steps_before,
             "stopped": stopped,

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from datetime import timedelta
 
 from trainshed.errors import InvalidOption
@@ -110,3 +111,11 @@ def format_duration(seconds: float) -> str:
 
 def count_of(number: int, noun: str) -> str:
     return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
+def list_of(names: Sequence[str], most: int = 12) -> str:
+    """As in "a, b and 3 more"."""
+    shown = list(names[:most])
+    if len(names) > most:
+        shown.append(f"{len(names) - most} more")
+    return " and ".join(filter(None, (", ".join(shown[:-1]), *shown[-1:])))

@@ -21,7 +21,7 @@ def test_through_a_snapshot(trap, tmp_path, monkeypatch):
         assert ended == [("before", None), ("change", None)], ended
     """
     restoring = f"""
-        restored = snapshots.restore(namespace)
+        restored = snapshots.restore()
         assert (restored.label, restored.lost) == ("change", {{}}), restored
         cell({trap.check!r})
     """

@@ -13,17 +13,17 @@ import linecache, sys, types
 from trainshed.state import Snapshots
 
 ended = []
-snapshots = Snapshots(sys.argv[1], on_done=lambda *how: ended.append(how), patience={patience})
 this_script = sys.modules["__main__"]
 sys.modules["__main__"] = types.ModuleType("__main__")
 namespace = vars(sys.modules["__main__"])
+snapshots = Snapshots(sys.argv[1], namespace, lambda *how: ended.append(how), {patience})
 
 def cell(source, label=None):
     name = f"cell-{{hash(source)}}"
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
     exec(compile(source, name, "exec"), namespace)
     if label:
-        snapshots.save(namespace, label)
+        snapshots.save(label, [source])
 """
 
 

@@ -27,9 +27,7 @@ def chunks(folder):
 
 
 def test_nothing_saved_restores_nothing(tmp_path):
-    fresh_python.run(
-        tmp_path, "assert snapshots.restore(namespace).label is snapshots.saved is None"
-    )
+    fresh_python.run(tmp_path, "assert snapshots.restore().label is snapshots.saved is None")
 
 
 def test_a_value_that_cannot_be_saved_costs_only_its_holders(tmp_path):
@@ -51,7 +49,7 @@ def test_a_value_that_cannot_be_saved_costs_only_its_holders(tmp_path):
         tmp_path,
         """
         loading = []
-        restored = snapshots.restore(namespace, {"unwanted": "it crashed"}, loading.append)
+        restored = snapshots.restore({"unwanted": "it crashed"}, loading.append)
         assert restored.names == ["Fragile", "shared", "threading"], restored
         assert "ValueError" in restored.lost["fragile"] and "lock" in restored.lost["holder"]
         assert restored.lost["alias"] == "it crashed"
@@ -66,22 +64,20 @@ def test_the_environment_path_and_folder_come_back(tmp_path):
     change = f"os.chdir({str(tmp_path)!r}); sys.path.append('library'); os.environ['MY_MODE'] = 'a'"
     source = f"import os, sys; {change}; import mine"
     fresh_python.run(tmp_path / "s", f"cell({source!r}, 1); snapshots.wait()")
-    fresh_python.run(
-        tmp_path / "s", "snapshots.restore(namespace); cell('assert mine.MODE == \"a\"')"
-    )
+    fresh_python.run(tmp_path / "s", "snapshots.restore(); cell('assert mine.MODE == \"a\"')")
 
 
 def test_one_write_stores_one_chunk_and_a_mapped_file_is_never_changed(tmp_path):
     fresh_python.run(tmp_path, f"cell({BIG!r}, 1); snapshots.wait()")
     before = chunks(tmp_path)
-    change = "snapshots.restore(namespace); cell('big[2_500_000] = -1', 2); snapshots.wait()"
+    change = "snapshots.restore(); cell('big[2_500_000] = -1', 2); snapshots.wait()"
     fresh_python.run(tmp_path, change)
     assert len(before) > 4
     assert len(chunks(tmp_path) - before) == len(before - chunks(tmp_path)) == 1
     fresh_python.run(
         tmp_path,
         """
-        snapshots.restore(namespace)
+        snapshots.restore()
         mapped = namespace["big"]
         cell("big = np.ones(5_000_000, int)", 3); snapshots.wait()
         cell("del big", 4); snapshots.wait()
@@ -112,7 +108,7 @@ def test_a_save_holds_the_state_at_its_call_shared_memory_too(tmp_path, extra):
         """,
     )
     check = "assert big[-1] == shared[-1] == step == 6"
-    fresh_python.run(tmp_path, f"assert snapshots.restore(namespace).label == 6; cell({check!r})")
+    fresh_python.run(tmp_path, f"assert snapshots.restore().label == 6; cell({check!r})")
 
 
 @pytest.mark.parametrize(
@@ -146,7 +142,7 @@ awkward = OnlyInTheParent()
 def test_a_kill_at_any_instant_leaves_a_whole_snapshot(tmp_path, descendants):
     saving = """
         import itertools
-        snapshots.restore(namespace)
+        snapshots.restore()
         cell("import numpy as np")
         for step in itertools.count(namespace.get("step", 0) + 1):
             size = 3_000_000 if step % 3 else 30_000
@@ -155,7 +151,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_snapshot(tmp_path, descendants):
             if snapshots.saved: print(flush=True)
     """
     checking = """
-        restored = snapshots.restore(namespace)
+        restored = snapshots.restore()
         assert restored.label == namespace["step"] and not restored.lost, restored
         cell("assert (a == step).all() and (b == -step).all()")
     """
@@ -175,9 +171,7 @@ def test_a_kill_at_any_instant_leaves_a_whole_snapshot(tmp_path, descendants):
 def test_a_lost_chunk_costs_only_its_variable(tmp_path):
     fresh_python.run(tmp_path, f"cell({BIG + '; kept = 1'!r}, 1); snapshots.wait()")
     os.truncate(max((tmp_path / "chunks").iterdir(), key=os.path.getsize), 0)
-    check = (
-        "r = snapshots.restore(namespace); assert 'damaged' in r.lost['big'] and 'kept' in r.names"
-    )
+    check = "r = snapshots.restore(); assert 'damaged' in r.lost['big'] and 'kept' in r.names"
     fresh_python.run(tmp_path, check)
 
 

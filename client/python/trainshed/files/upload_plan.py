@@ -143,6 +143,13 @@ def _describe(root: Path, path: str, info: os.stat_result) -> Content | Link | E
     return Link(target)
 
 
+def files_to_upload(root: Path, excluded: Collection[str]) -> dict[str, os.stat_result]:
+    """The plain files that an upload would hold. None is read."""
+    walk = _Walk(root, excluded, "")
+    walk.visit(root, "", os.listdir(root), IgnoreRules.of(root))
+    return {path: info for path, info in walk.chosen.items() if stat.S_ISREG(info.st_mode)}
+
+
 def plan_upload(
     root: Path, excluded: Collection[str], max_bytes: int, checkpoint_dir: str = ""
 ) -> UploadPlan:

@@ -37,7 +37,7 @@ def describe() -> str:
         (
             "kernel flags:",
             "  --idle-timeout DURATION    give the memory back after this long unused (0: never)",
-            "  --lease DURATION           end a kernel whose proxy is gone this long (default 10m)",
+            "  --lease DURATION           sleep once the notebook is gone this long (default 10m)",
             "  --server ADDRESS           the server to use (default: as for any client)",
             "\njob flags:",
             *job_flags,

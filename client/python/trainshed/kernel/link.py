@@ -6,6 +6,7 @@ channel. The receiver drops what it has seen. This module does no I/O.
 
 import enum
 import json
+import re
 import struct
 import time
 from collections import deque
@@ -21,6 +22,19 @@ _ACK_BYTES = WINDOW_BYTES // 8
 # of parts and their total size. Each part's size follows, and then the parts.
 _HEADER = struct.Struct("!BQQIQ")
 
+# A channel starts with the proxy's name for its link, and the agent's answer of one byte. A new
+# name takes the kernel over, and the old one is refused from then on. The name `ASKING` only asks
+# whether the kernel has a proxy, and is refused if so.
+NAME_BYTES = 16
+ASKING = bytes(NAME_BYTES)
+WELCOME, REFUSED = b"+", b"-"
+# In the job's checkpoint folder: all that the kernel keeps, and there what an attempt could not
+# deliver, under its number.
+KERNEL_FOLDER = "kernel"
+UNDELIVERED = "undelivered-"
+# The proxy acts on a cell that is nothing but this.
+ATTACH = re.compile(r"(?:\s*#.*\n)*\s*%trainshed[ \t]+attach[ \t]+([^\s#]+)(?:\s*#.*)*\s*")
+
 Note = dict[str, Any]
 
 
@@ -32,6 +46,7 @@ class Lane(enum.IntEnum):
     CONTROL = 2
     STDIN = 3
     IOPUB = 4
+    FILE = 5
 
 
 class Frame(NamedTuple):
@@ -45,7 +60,7 @@ class Frame(NamedTuple):
 
 
 class Link:
-    """One end, for one life of the kernel. Not thread-safe."""
+    """One end, for one attempt and one proxy. Not thread-safe."""
 
     def __init__(self) -> None:
         self._sent = 0
@@ -64,6 +79,11 @@ class Link:
     @property
     def delivered(self) -> bool:
         return not self._unacknowledged
+
+    @property
+    def undelivered(self) -> bytes:
+        """What a new channel would start with."""
+        return b"".join(frame for _, frame in self._unacknowledged)
 
     @property
     def owes_ack(self) -> bool:

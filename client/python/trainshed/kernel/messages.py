@@ -70,9 +70,19 @@ class Message:
     def wants_reply(self) -> bool:
         return self.type.endswith("_request")
 
+    @property
+    def is_hidden(self) -> bool:
+        """Whether it is code of the front end's own. VS Code says so only by keeping no history."""
+        return bool(self.content.get("silent")) or not self.content.get("store_history", True)
+
     def parent(self) -> "Message":
         """The message that caused this one. Only its header is known."""
         return Message([_DELIMITER, b"", self.body[1], b"{}", b"{}", b"{}"])
+
+    def set_session(self, session: str) -> None:
+        if self.header.get("session") != session:
+            self.header["session"] = session
+            self.body[0] = _dump(self.header)
 
     def drop_from_header(self, field: str) -> None:
         del self.header[field]

@@ -1,5 +1,6 @@
 """The magic itself: one cell, from its flags to its value."""
 
+import contextlib
 import secrets
 import shlex
 import traceback
@@ -8,17 +9,22 @@ from typing import Any
 from trainshed.client import connect, say
 from trainshed.errors import InvalidOption, JobFailed, RemoteTraceback, TrainshedError
 from trainshed.files.temporary import scratch_folder
+from trainshed.job import Job
 from trainshed.likeness import likeness_of
-from trainshed.magic.notes import INPUT_FOLDER, OUTPUT_FOLDER
+from trainshed.magic import kept_progress
+from trainshed.magic.line_magic import LineMagic
+from trainshed.magic.notes import INPUT_FOLDER, OUTPUT_FOLDER, RUNNER
 from trainshed.magic.relay import Relay
 from trainshed.magic.shipment import Shipment
+from trainshed.magic.spares import Spares
 from trainshed.options import describe_flags, parse_flags
+from trainshed.records import JobStatus
 from trainshed.state import CannotTravel, functions
+from trainshed.state.environs import Environs
 
-_RUNNER = "trainshed.magic.runner"
 # Without its kernel a job's results have nowhere to go. Over a network, it may only be asleep.
-_LOCAL_LEASE = "1m"
-_REMOTE_LEASE = "12h"
+_LOCAL_LEASE = 60
+_REMOTE_LEASE = 12 * 3600
 _NAME_LENGTH = 48
 _HELP = """Runs the cell as a job, so that a crash costs neither the kernel nor its variables.
 
@@ -29,12 +35,14 @@ _HELP = """Runs the cell as a job, so that a crash costs neither the kernel nor 
 
 
 def register(shell: Any) -> None:
+    magic = _CellMagic(shell)
+
     def trainshed(line: str, cell: str) -> object:
         try:
-            return _run(shell, line, cell)
+            return magic.run(line, cell)
         except (TrainshedError, CannotTravel, KeyboardInterrupt) as error:
             # IPython shows this in the place of a traceback, which would be all our own frames.
-            lines = _explain(error)
+            lines = _explain(error) + magic.last_words
             vars(error)["_render_traceback_"] = lambda: lines
             # IPython also keeps the last error, whose frames would keep old variables alive.
             traceback.clear_frames(error.__traceback__)
@@ -56,40 +64,80 @@ def _explain(error: BaseException) -> list[str]:
     return lines
 
 
-def _run(shell: Any, line: str, cell: str) -> object:
-    try:
-        words = shlex.split(line)
-    except ValueError as error:
-        raise InvalidOption(f"the flags cannot be read: {error}") from None
-    server = _take_server(words)
-    options = parse_flags(words)
-    options.setdefault("name", _title(cell))
+class _CellMagic:
+    def __init__(self, shell: Any) -> None:
+        # To go below the error of the latest cell.
+        self.last_words: list[str] = []
+        self._shell = shell
+        self._line_magic = LineMagic.of(shell)
+        self._environs = Environs(shell.user_ns)
+        # It marks the events in a job's output.
+        self._token = secrets.token_hex(8)
+        self._spares = Spares(self._token)
+        self._losses_told: set[str] = set()
 
-    # Line numbers count as in the notebook: from the magic's own line, blank ones included.
-    skipped = cell[: len(cell) - len(cell.lstrip())].count("\n")
-    source = "\n" * (1 + skipped) + shell.transform_cell(cell)
-    filename = f"In[{_number_of_cell(shell)}]"
-    functions.remember_source(filename, source)
-    token = secrets.token_hex(8)
-    shipment = Shipment(shell.user_ns, source, filename, token)
-
-    with connect(server) as client, scratch_folder() as folder:
-        job = client.submit_module(
-            _RUNNER,
-            files={f"{INPUT_FOLDER}/{name}": data for name, data in shipment.packed.files.items()},
-            likeness=likeness_of((), shipment.variables, cell),
-            lease=_LOCAL_LEASE if client.is_local else _REMOTE_LEASE,
-            **options,
-        )
-        relay = Relay(shell, job, token)
-        status = relay.follow()
-        if status.state != "succeeded":
-            raise JobFailed(status) from (
-                RemoteTraceback(relay.traceback) if relay.traceback else None
+    def run(self, line: str, cell: str) -> object:
+        self.last_words = []
+        try:
+            words = shlex.split(line)
+        except ValueError as error:
+            raise InvalidOption(f"the flags cannot be read: {error}") from None
+        server = _take_server(words)
+        options = parse_flags(words)
+        shipment = self._ship(cell)
+        with connect(server) as client:
+            lease = _LOCAL_LEASE if client.is_local else _REMOTE_LEASE
+            job = self._spares.hand_over(client, options, shipment) or client.submit_module(
+                RUNNER,
+                [self._token],
+                {f"{INPUT_FOLDER}/{name}": data for name, data in shipment.packed.files.items()},
+                likeness=likeness_of((), shipment.variables, cell),
+                lease=lease,
+                **{"name": _title(cell)} | options,
             )
-        lost = status.results.left_behind if status.results else ()
-        if lost := tuple(line for line in lost if OUTPUT_FOLDER in line):
-            raise TrainshedError(f"job {job.id} ran, but its variables were not stored: {lost[0]}")
+            relay = Relay(self._shell, job, self._token)
+            status = relay.follow()
+            try:
+                if status.state == "succeeded":
+                    return _take_back(job, status, shipment)
+                self._offer_progress(server, job, status, shipment)
+                if relay.interrupted and status.state == "cancelled":
+                    raise KeyboardInterrupt(f"job {job.id} was cancelled")
+                raise JobFailed(status) from (
+                    RemoteTraceback(relay.traceback) if relay.traceback else None
+                )
+            finally:
+                self._spares.prepare(server, options, shipment, lease)
+
+    def _ship(self, cell: str) -> Shipment:
+        # Line numbers count as in the notebook: from the magic's own line, blank ones included.
+        skipped = cell[: len(cell) - len(cell.lstrip())].count("\n")
+        source = "\n" * (1 + skipped) + self._shell.transform_cell(cell)
+        filename = f"In[{_number_of_cell(self._shell)}]"
+        functions.remember_source(filename, source)
+        shipment = Shipment(self._shell.user_ns, source, filename, self._environs)
+        for name in shipment.losses.keys() - self._losses_told:
+            say(f"a cell's job does not get {name}: {shipment.losses[name]}")
+        self._losses_told |= shipment.losses.keys()
+        return shipment
+
+    def _offer_progress(
+        self, server: str | None, job: Job[None], status: JobStatus, shipment: Shipment
+    ) -> None:
+        number, namespace = _number_of_cell(self._shell), self._shell.user_ns
+        with contextlib.suppress(TrainshedError):  # The cell's own failure matters more.
+            if kept := kept_progress.find(
+                server, job, status, number, namespace, shipment.left_behind
+            ):
+                self._line_magic.kept.append(kept)
+                self.last_words = [kept.offer()]
+
+
+def _take_back(job: Job[None], status: JobStatus, shipment: Shipment) -> object:
+    lost = status.results.left_behind if status.results else ()
+    if lost := tuple(line for line in lost if OUTPUT_FOLDER in line):
+        raise TrainshedError(f"job {job.id} ran, but its variables were not stored: {lost[0]}")
+    with scratch_folder() as folder:
         if not job.download(OUTPUT_FOLDER, folder):
             raise TrainshedError(f"job {job.id} exited before the cell's end, so nothing came back")
         value, warnings = shipment.take_back(folder)

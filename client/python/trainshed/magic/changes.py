@@ -2,7 +2,9 @@
 
 from trainshed.magic.notes import LAST_VALUE, Reply
 from trainshed.state import memory
+from trainshed.state.environs import Environs, split_faults, without_imports
 from trainshed.state.errors import Absent
+from trainshed.state.forked import Tick
 from trainshed.state.inventory import Inventory, Scan, variables_of
 from trainshed.state.packing import Excerpt, Packed, Unpacked, pack_parcels
 from trainshed.state.parcel import Parcel, digest_of
@@ -53,32 +55,44 @@ def _can_leave(scan: Scan) -> bool:
 class Changes:
     """Made once the variables have arrived, and before the cell runs."""
 
-    def __init__(self, namespace: Namespace, inputs: Unpacked) -> None:
+    def __init__(self, namespace: Namespace, inputs: Unpacked, environs: Environs) -> None:
         self._namespace = namespace
         self._inputs = inputs
-        self._names = [name for parcel in inputs.parcels for name in parcel.names]
+        self._environs = environs
+        self._names = [name for each in inputs.parcels for name in each.names if name in namespace]
         self._identities = {name: id(namespace[name]) for name in self._names}
         as_sent = _Inputs(inputs, compare=False)
-        inventory = Inventory(variables_of(namespace), namespace)
-        groups = inventory.groups(name for name, scan in inventory.scans.items() if not scan.broken)
+        inventory = self.inventory(None)
+        sound, _ = split_faults(inventory)
+        groups = inventory.groups(name for name in sound if not inventory.scans[name].broken)
         self._before = {as_sent.fingerprint(inventory.parcel(group)) for group in groups}
 
     def inventory(self, last_value: object) -> Inventory:
         variables = variables_of(self._namespace)
         if last_value is not None and all(value is not last_value for value in variables.values()):
             variables[LAST_VALUE] = last_value
-        return Inventory(variables, self._namespace)
+        outside, self._losses = self._environs.capture()
+        return Inventory(variables | outside, self._namespace)
+
+    def among(self, parcels: list[Parcel], tick: Tick) -> list[Parcel]:
+        """Those that are not as they arrived."""
+        inputs = _Inputs(self._inputs, compare=True)
+        return [each for each in parcels if inputs.fingerprint(each) not in self._before]
 
     def pack(self, inventory: Inventory, last_value: object, reply: Reply) -> Packed:
         """Completes `reply`, all but its pictures, and packs it with the changed variables."""
-        scans = {name: scan for name, scan in inventory.scans.items() if name != LAST_VALUE}
+        sound, faults = split_faults(inventory)
+        scans = {name: inventory.scans[name] for name in sound if name != LAST_VALUE}
+        reply.warnings += [
+            f"{name} cannot come back: {why}" for name, why in (faults | self._losses).items()
+        ]
         reply.deleted = [name for name in self._names if name not in self._namespace]
         for name, scan in scans.items():
             self._warn(name, scan, reply)
 
         inputs = _Inputs(self._inputs, compare=True)
         groups = inventory.groups(name for name, scan in scans.items() if _can_leave(scan))
-        parcels = [inventory.parcel(group) for group in groups]
+        parcels = [inventory.parcel(group) for group in without_imports(inventory, groups)]
         changed = [each for each in parcels if inputs.fingerprint(each) not in self._before]
         if last_value is not None and reply.value_bundle is None:
             names = (name for name, scan in inventory.scans.items() if scan.value is last_value)

@@ -4,7 +4,12 @@ from dataclasses import dataclass, field
 
 from trainshed.state.settings import Settings
 
+RUNNER = "trainshed.magic.runner"
 INPUT_FOLDER = "cell"
+# Among a spare job's inputs: the modules to import, and the variables to set first, in JSON.
+SPARE_ORDERS = "spare.json"
+# How long a spare job waits for a cell.
+SPARE_SECONDS = 600
 OUTPUT_FOLDER = ".trainshed/cell"
 # The cell's last value travels as a variable that no code can name.
 LAST_VALUE = "the cell's value"
@@ -18,8 +23,6 @@ class Request:
     # Plain Python: IPython's syntax has been turned into calls.
     source: str
     filename: str
-    # Marks the events in the job's output.
-    token: str
     settings: Settings
     submodules: list[str]
     import_path: list[str]
@@ -35,3 +38,5 @@ class Reply:
     # The variable that is the cell's last value, or if it cannot travel, its pictures.
     value_name: str | None = None
     value_bundle: Bundle | None = None
+    # What a spare job should import for the next cell.
+    libraries: list[str] = field(default_factory=list)

@@ -12,18 +12,25 @@ _BEAT_SECONDS = 0.25
 _BUSY_SECONDS = 0.005
 
 
+def _sign() -> Path:
+    # The worker takes a write here for a sign of life, but not for progress, given the .tmp.
+    return Path(os.environ["TRAINSHED_CHECKPOINT_DIR"], ".trainshed-pulse.tmp")
+
+
+def show_life() -> None:
+    with contextlib.suppress(OSError):
+        _sign().touch()
+
+
 @contextlib.contextmanager
 def pulse() -> Iterator[None]:
-    # The worker takes a write here for a sign of life, but not for progress, given the .tmp.
-    sign = Path(os.environ["TRAINSHED_CHECKPOINT_DIR"], ".trainshed-pulse.tmp")
     done = threading.Event()
 
     def beat() -> None:
         before = time.process_time()
         while not done.wait(_BEAT_SECONDS):
-            if (now := time.process_time()) - before > _BUSY_SECONDS:
-                with contextlib.suppress(OSError):
-                    sign.write_text(str(now))
+            if time.process_time() - before > _BUSY_SECONDS:
+                show_life()
             before = time.process_time()
 
     thread = threading.Thread(target=beat, name="trainshed-pulse", daemon=True)
@@ -34,4 +41,4 @@ def pulse() -> Iterator[None]:
         done.set()
         thread.join()
         with contextlib.suppress(OSError):
-            sign.unlink()
+            _sign().unlink()

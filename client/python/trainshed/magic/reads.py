@@ -29,6 +29,7 @@ class Reads:
     bound: set[str] = field(default_factory=set)
     # Every name and attribute, which tell what submodules it uses.
     words: set[str] = field(default_factory=set)
+    imports: set[str] = field(default_factory=set)
 
     def add_function(self, code: types.CodeType, *, needed: bool) -> None:
         """Adds what a function of the notebook's reads."""
@@ -41,6 +42,7 @@ class Reads:
     def add_indirect(self, code: types.CodeType) -> None:
         uses = uses_of(code)
         self.words |= uses.words
+        self.imports |= uses.imports
         self.wanted |= uses.deleted
         self.wants_everything |= not _WHOLE_NAMESPACE.isdisjoint(uses.globals)
         if not _EVALUATORS.isdisjoint(uses.words):

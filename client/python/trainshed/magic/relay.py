@@ -1,16 +1,20 @@
 """In the notebook: shows a cell's job as it runs."""
 
+import contextlib
 import contextvars
+import functools
 import importlib
+import signal
 import sys
 import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainshed.client import say
 from trainshed.errors import TrainshedError
 from trainshed.job import Job
 from trainshed.magic.events import Event, Reader
-from trainshed.records import JobStatus, LogChunk, Update
+from trainshed.records import JobStatus, LogChunk, Stream, Update
 from trainshed.view import LiveView
 
 # A cell that is done sooner, and reports no metrics, gets no live view.
@@ -30,26 +34,26 @@ class Relay:
         self._in_traceback = False
         self._attempts_ended = 0
         self._said_waiting = False
+        self._cell_has_begun = False
+        self._interrupts = 0
         self._view: LiveView | None = None
         self._view_lock = threading.Lock()
 
+    @property
+    def interrupted(self) -> bool:
+        return self._interrupts > 0
+
     def follow(self) -> JobStatus:
-        """Returns once the job has ended. An interrupt cancels it, and a second one kills it."""
+        """Returns once the job has ended. An interrupt goes to the cell; a second one kills it."""
         # The context tells the kernel which cell the view belongs to.
         timer = threading.Timer(_QUICK_SECONDS, contextvars.copy_context().run, [self._show_view])
         try:
             timer.start()
-            with self._job.follow(["stdout", "stderr", "notice", "metrics"]) as updates:
+            streams: list[Stream] = ["stdout", "stderr", "notice", "metrics"]
+            with self._passing_on_interrupts(), self._job.follow(streams) as updates:
                 for update in updates:
                     self._show(update)
             return update.status
-        except KeyboardInterrupt:
-            try:
-                self._job.cancel()
-                self._job.wait()
-            except KeyboardInterrupt:
-                self._job.cancel(force=True)
-            raise KeyboardInterrupt(f"job {self._job.id} was cancelled") from None
         finally:
             timer.cancel()
             with self._view_lock:
@@ -57,6 +61,27 @@ class Relay:
             if self._view:
                 self._view.wait(_LAST_PICTURE_SECONDS)
                 self._view.close()
+
+    @contextlib.contextmanager
+    def _passing_on_interrupts(self) -> Iterator[None]:
+        """Raised here, one would cut the job's output short."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        earlier = signal.signal(signal.SIGINT, self._on_interrupt)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, earlier)
+
+    def _on_interrupt(self, *_: object) -> None:
+        self._interrupts += 1
+        if self._interrupts > 2:
+            raise KeyboardInterrupt(f"job {self._job.id} has not been heard to end")
+        if self._interrupts == 2:
+            _ask_server(functools.partial(self._job.cancel, force=True))
+        else:
+            _ask_server(self._job.interrupt if self._cell_has_begun else self._job.cancel)
 
     def _show_view(self) -> None:
         with self._view_lock:
@@ -80,6 +105,9 @@ class Relay:
         for attempt in status.attempts[self._attempts_ended : max(0, current - 1)]:
             self._attempts_ended += 1
             self._readers.clear()
+            self._cell_has_begun = False
+            if self.interrupted:
+                _ask_server(self._job.cancel)
             self.traceback, self._in_traceback = "", False
             say(f"{attempt.cause}: {attempt.summary}\n{attempt.recovery}")
 
@@ -104,5 +132,20 @@ class Relay:
                 self._display.publish_display_data(**event)
             case "clear":
                 self._display.clear_output(**event)
+            case "began":
+                self._cell_has_begun = True
+            case "interrupted":
+                self._interrupts = max(self._interrupts, 1)
+                _ask_server(self._job.cancel)
             case kind:
                 self._in_traceback = kind == "traceback"
+
+
+def _ask_server(call: Callable[[], object]) -> None:
+    """In a thread, as the server may be away."""
+
+    def ask() -> None:
+        with contextlib.suppress(TrainshedError):
+            call()
+
+    threading.Thread(target=ask, daemon=True).start()

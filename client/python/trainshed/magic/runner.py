@@ -6,6 +6,7 @@ import io
 import os
 import shutil
 import sys
+import time
 import tokenize
 import traceback
 import types
@@ -13,17 +14,22 @@ from pathlib import Path
 from typing import Any
 
 from trainshed import state
-from trainshed.magic import events, screen
+from trainshed.magic import events, screen, spare_job
+from trainshed.magic.cell_keeper import CellKeeper
 from trainshed.magic.changes import Changes
 from trainshed.magic.notes import INPUT_FOLDER, OUTPUT_FOLDER, Reply, Request
 from trainshed.magic.pulse import pulse
 from trainshed.magic.reads import compile_part, reads_of_cell
-from trainshed.state import functions, settings
+from trainshed.state import Restored, functions, settings, warm
+from trainshed.state.environs import Environs
+from trainshed.state.outside import put_in_place
 from trainshed.state.packing import Unpacked, unpack_parcels
 from trainshed.state.parcel import load_each
 from trainshed.state.reduction import Namespace
+from trainshed.state.torch_rules import NO_GRAPH
 
 _OUR_CODE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_WAIT_FOR_CANCEL = 30.0
 
 
 def _evaluate(tree: ast.Module | ast.Expression, filename: str, namespace: Namespace) -> Any:
@@ -52,18 +58,22 @@ def _run_cell(request: Request, namespace: Namespace) -> object:
     return _evaluate(ast.Expression(last.value), request.filename, namespace)
 
 
-def _take_in(inputs: Unpacked, namespace: Namespace) -> Changes:
+def _take_in(inputs: Unpacked, namespace: Namespace, environs: Environs) -> Changes:
     request: Request = inputs.note
     sys.path[1:1] = [entry for entry in request.import_path if entry not in sys.path]
     functions.remember_source(request.filename, request.source)
     settings.prepare(request.settings)
-    for parcel, error in load_each(inputs.parcels, namespace):
+    loaded = load_each(inputs.parcels, namespace)
+    for parcel, error in loaded.failed:
         names = ", ".join(f"`{name}`" for name in parcel.names)
         print(f"trainshed: the job could not load {names}", file=sys.stderr)
         raise error
     functions.import_all(request.submodules)
-    changes = Changes(namespace, inputs)
-    settings.apply(request.settings)
+    lost = put_in_place(namespace, list(namespace), imports_now=False)
+    changes = Changes(namespace, inputs, environs)
+    lost |= settings.apply(request.settings)
+    for line in Restored(lost=lost, changed=loaded.remarks).differences(apart_from=NO_GRAPH):
+        print(f"trainshed: in the job: {line}", file=sys.stderr)
     return changes
 
 
@@ -72,28 +82,44 @@ def _show_figures() -> None:
         screen.show_figures(pyplot)
 
 
-def _run(inputs: Unpacked, output: Path) -> None:
-    request: Request = inputs.note
+def _run(token: str, output: Path) -> None:
     main_module = sys.modules["__main__"] = types.ModuleType("__main__")
     namespace = vars(main_module)
+    writer = events.Writer(token, 1)
     with pulse():
-        front_end = screen.start(events.Writer(request.token, 1), main_module)
-        changes = _take_in(inputs, namespace)
+        front_end = screen.start(writer, main_module)
+    folder = Path(os.environ["TRAINSHED_INPUT_DIR"])
+    spare_job.wait_for_cell(folder)
+    with pulse():
+        inputs = unpack_parcels(folder / INPUT_FOLDER)
+        request: Request = inputs.note
+        keeper = CellKeeper(namespace, request.source)
+        changes = _take_in(inputs, namespace, keeper.environs)
+        settings_before, _ = settings.capture()
     try:
-        value = _run_cell(request, namespace)
+        with keeper.keeping(changes):
+            writer.send("began")
+            value = _run_cell(request, namespace)
     finally:
         _show_figures()
     with pulse():
-        state.write(_pack_reply(request, changes, value, front_end), output)
+        # Not the others, which the notebook may have in another form, or may have changed since.
+        libraries = dict(settings.capture()[0].items() - settings_before.items())
+        state.write(_pack_reply(request, libraries, changes, value, front_end), output)
+    keeper.discard()
 
 
 def _pack_reply(
-    request: Request, changes: Changes, value: object, front_end: screen.Screen
+    request: Request,
+    libraries: settings.Settings,
+    changes: Changes,
+    value: object,
+    front_end: screen.Screen,
 ) -> state.Packed:
-    libraries = settings.capture()
     inventory = changes.inventory(value)
     words = frozenset(reads_of_cell(request.source, request.filename).words)
     reply = Reply(libraries, functions.submodules(inventory.modules(inventory.scans), words), [])
+    reply.libraries = warm.libraries()
     if value is not None:
         # The notebook shows the value itself, unless it has no way to get it.
         scan = next(scan for scan in inventory.scans.values() if scan.value is value)
@@ -110,17 +136,22 @@ def _format(error: BaseException) -> str:
 
 
 def main() -> int:
-    inputs = unpack_parcels(Path(os.environ["TRAINSHED_INPUT_DIR"], INPUT_FOLDER))
+    # It marks the events in the job's output.
+    token = sys.argv.pop()
     output = Path(os.environ["TRAINSHED_OUTPUT_DIR"], OUTPUT_FOLDER).absolute()
     shutil.rmtree(output, ignore_errors=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)
-    failures = events.Writer(inputs.note.token, 2)
+    failures = events.Writer(token, 2)
     try:
-        _run(inputs, output)
+        _run(token, output)
     except BaseException as error:
         shutil.rmtree(output, ignore_errors=True)
+        if isinstance(error, KeyboardInterrupt):
+            # The notebook now cancels the job, which is how it should be seen to have ended.
+            events.Writer(token, 1).send("interrupted")
+            time.sleep(_WAIT_FOR_CANCEL)
         # The diagnosis reads the traceback from stderr. The notebook shows it as the cell's error.
         failures.send("traceback")
         print(_format(error), end="", file=sys.__stderr__, flush=True)

@@ -19,6 +19,14 @@ class Refusal(Exception):  # noqa: N818
     """Raised for an object that would arrive wrong. Its text is a noun phrase: "an open file"."""
 
 
+class CopyError(OSError):
+    """The disk or the GPU has failed. That is no fault of the value in hand, so all work stops."""
+
+
+class NeedsParent(Exception):  # noqa: N818
+    """A forked child has met an object that only its parent can read."""
+
+
 class StayedBehindError(RuntimeError):
     """An `Absent` was used."""
 
@@ -44,7 +52,7 @@ class Absent:
         self._refuse()
 
     __bool__ = __call__ = __iter__ = __next__ = __len__ = __getitem__ = __enter__ = _refuse
-    __exit__ = _refuse
+    __exit__ = __setitem__ = _refuse
 
 
 def describe(error: BaseException) -> str:

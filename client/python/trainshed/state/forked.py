@@ -3,6 +3,7 @@
 import contextlib
 import faulthandler
 import gc
+import json
 import os
 import select
 import signal
@@ -10,8 +11,10 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
-from typing import NoReturn
+from dataclasses import dataclass
+from typing import Any, NoReturn
 
+from trainshed.state import budget
 from trainshed.state.errors import describe
 
 Tick = Callable[[], None]
@@ -20,15 +23,25 @@ _DONE = b"\1"
 _BEAT_SECONDS = 0.25
 
 
+@dataclass(frozen=True)
+class Outcome:
+    # What the work returned, which JSON must be able to hold.
+    value: Any = None
+    problem: str | None = None
+    cpu_seconds: float = 0.0
+    # It died, or with `hung` it was killed for its silence.
+    lost: bool = False
+    hung: bool = False
+
+
 class Child:
     """Runs `work(tick)`. It is killed if `patience` seconds pass without a tick.
 
-    A thread collects it, and calls `ended` with what went wrong, or None. One that is abandoned
-    reports nothing.
+    A thread collects it, and calls `ended` with its outcome. One that is abandoned reports nothing.
     """
 
     def __init__(
-        self, work: Callable[[Tick], None], patience: float, ended: Callable[[str | None], None]
+        self, work: Callable[[Tick], object], patience: float, ended: Callable[[Outcome], None]
     ) -> None:
         reader, writer = os.pipe()
         try:
@@ -60,9 +73,9 @@ class Child:
             if not self._collected:
                 os.kill(self.pid, signal.SIGKILL)
 
-    def _watch(self, reader: int, patience: float, ended: Callable[[str | None], None]) -> None:
+    def _watch(self, reader: int, patience: float, ended: Callable[[Outcome], None]) -> None:
         try:
-            problem = self._listen(reader, patience)
+            outcome = self._listen(reader, patience)
             os.close(reader)
             self._kill()
             with self._lock:
@@ -70,11 +83,11 @@ class Child:
             with contextlib.suppress(ChildProcessError):  # The user's code may collect children.
                 os.waitpid(self.pid, 0)
             if not self._abandoned:
-                ended(problem)
+                ended(outcome)
         finally:
             self.done.set()
 
-    def _listen(self, reader: int, patience: float) -> str | None:
+    def _listen(self, reader: int, patience: float) -> Outcome:
         poller = select.poll()
         poller.register(reader, select.POLLIN)
         said = b""
@@ -84,16 +97,17 @@ class Child:
             if not poller.poll(_BEAT_SECONDS * 1000):
                 silence += _BEAT_SECONDS
                 if silence >= patience:
-                    return f"the process that was saving hung for {patience:g} s"
+                    problem = f"the process that was saving hung for {patience:g} s"
+                    return Outcome(problem=problem, lost=True, hung=True)
             elif piece := os.read(reader, 4096):
                 said += piece.replace(_BEAT, b"")
                 silence = 0.0
             else:
-                return "the process that was saving died"
-        return said.removesuffix(_DONE).decode(errors="replace") or None
+                return Outcome(problem="the process that was saving died", lost=True)
+        return Outcome(*json.loads(said.removesuffix(_DONE)))
 
 
-def _run(work: Callable[[Tick], None], writer: int) -> NoReturn:
+def _run(work: Callable[[Tick], object], writer: int) -> NoReturn:
     try:
         _detach(writer)
         last_beat = time.monotonic()
@@ -105,18 +119,20 @@ def _run(work: Callable[[Tick], None], writer: int) -> NoReturn:
                 with contextlib.suppress(OSError):  # The work outlives the parent.
                     os.write(writer, _BEAT)
 
-        problem = b""
+        value, problem = None, None
         try:
-            work(tick)
+            value = work(tick)
         except BaseException as error:
-            problem = describe(error).encode(errors="replace")
-        os.write(writer, problem + _DONE)
+            problem = describe(error)
+        with open(writer, "wb") as pipe:
+            pipe.write(json.dumps([value, problem, time.process_time()]).encode() + _DONE)
     finally:
         os._exit(0)
 
 
 def _detach(writer: int) -> None:
     """Lets go of the parent's sockets, output and signals. Only `writer` stays."""
+    budget.name_process("trainshed-saver")
     gc.disable()  # Finalizers would act on the parent's files.
     faulthandler.disable()
     signal.set_wakeup_fd(-1)

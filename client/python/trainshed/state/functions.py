@@ -34,6 +34,7 @@ class Uses(NamedTuple):
     # Every name, attributes too.
     words: frozenset[str]
     strings: frozenset[str]
+    imports: frozenset[str]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,6 +46,7 @@ def uses_of(code: types.CodeType) -> Uses:
         frozenset(step.argval for step in steps if step.opname in _DELETES),
         frozenset(word for inner in codes for name in inner.co_names for word in name.split(".")),
         frozenset(text for inner in codes for text in inner.co_consts if isinstance(text, str)),
+        frozenset(step.argval for step in steps if step.opname == "IMPORT_NAME"),
     )
 
 

@@ -1,9 +1,11 @@
 """NumPy's arrays, as views of memory that travels out of band, and pandas's frames over them."""
 
 import array
+import math
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any, Literal
 
 from trainshed.state.errors import Refusal
@@ -105,6 +107,18 @@ def _make_array(
     if not writeable:
         value.flags.writeable = False
     return value
+
+
+def copied_off_gpu(
+    sender: Sender, owner: object, shape: tuple[int, ...], dtype: Any, read: Callable[[], Any]
+) -> object:
+    """Arrives as the array that `read` copies from a GPU, and which is not held meanwhile."""
+    import numpy as np
+
+    if not (size := math.prod(shape) * np.dtype(dtype).itemsize):
+        return np.empty(shape, dtype)
+    memory = sender.copy_off(owner, size, lambda: [read().reshape(-1).view(np.uint8).data])
+    return Call(_make_array, memory, shape, np.dtype(dtype), 0, None, True)
 
 
 def _as_subclass(plain: Any, cls: type) -> Any:

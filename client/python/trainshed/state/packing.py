@@ -12,7 +12,8 @@ from trainshed.state.errors import CannotTravel
 from trainshed.state.inventory import Scan
 from trainshed.state.memory import SMALL_BYTES
 from trainshed.state.parcel import Arrival, Parcel
-from trainshed.state.reduction import Namespace
+from trainshed.state.reduction import Namespace, arriving
+from trainshed.state.trip import Trip
 
 _INDEX = "index"
 
@@ -44,7 +45,7 @@ class Excerpt:
 
 def pack(value: object, name: str = "the value") -> Packed:
     """Raises `CannotTravel` under `name`. Functions take along the globals that they read."""
-    scan = Scan(name, value, None)
+    scan = Scan(name, value, None, Trip())
     if scan.fault:
         raise CannotTravel({name: scan.fault})
     return pack_parcels([Parcel.of([name], scan.pickler)])
@@ -59,11 +60,15 @@ def write(packed: Packed, folder: str | os.PathLike[str]) -> None:
         partial.replace(Path(folder, name))
 
 
-def unpack(folder: str | os.PathLike[str]) -> Any:
-    """The value that was packed. Its arrays are mapped copy-on-write; the folder may be removed."""
+def unpack(folder: str | os.PathLike[str], *, to_gpu: bool = False) -> Any:
+    """The value that was packed. Its arrays are mapped copy-on-write; the folder may be removed.
+
+    PyTorch's GPU tensors arrive on the CPU, unless `to_gpu` is set.
+    """
     (parcel,) = unpack_parcels(Path(folder)).parcels
     namespace: Namespace = {}
-    Arrival(namespace, keep_classes=True).load(parcel)
+    with arriving.placed(uses_gpu=to_gpu, remembers_gpu=False):
+        Arrival(namespace, keep_classes=True).load(parcel)
     return namespace[parcel.names[0]]
 
 

@@ -8,22 +8,28 @@ import sys
 import sysconfig
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import cloudpickle
 
 from trainshed.state import (
+    dataset_rules,
     functions,
+    jax_rules,
     keras_rules,
+    logging_rules,
     numpy_rules,
+    sets,
     standard_rules,
     tensorflow_rules,
     torch_rules,
 )
-from trainshed.state.errors import Absent, Refusal, describe
-from trainshed.state.memory import SMALL_BYTES, Span
+from trainshed.state.errors import Absent, CopyError, NeedsParent, Refusal, describe
+from trainshed.state.memory import SMALL_BYTES, Span, address_of
 from trainshed.state.reduction import Call, Namespace, Reduction, Rule, from_loader, set_attributes
+from trainshed.state.spill import Stream
+from trainshed.state.trip import Reduced, Trip
 
 # By top-level package and class name, so that no library has to be imported to look for its types.
 _RULES = (
@@ -32,7 +38,12 @@ _RULES = (
     | torch_rules.RULES
     | tensorflow_rules.RULES
     | keras_rules.RULES
+    | dataset_rules.RULES
+    | jax_rules.RULES
+    | logging_rules.RULES
 )
+# Their threads do not survive a fork, so a child that calls into one waits for ever.
+_NOT_FOR_A_CHILD = frozenset({"tensorflow", "jax", "jaxlib", "polars", "cupy"})
 _rule_by_type: weakref.WeakKeyDictionary[type, Rule | None] = weakref.WeakKeyDictionary()
 # By module: how many globals it had, and their names by ID.
 _library_globals: dict[str, tuple[int, dict[int, str]]] = {}
@@ -43,32 +54,23 @@ _IMMUTABLE = frozenset(
     | {type(None), type(...), type(NotImplemented), types.GenericAlias, types.UnionType}
 )
 _PROTOCOL = 5
-
-
-def carry_on() -> None:
-    """The `tick` of a caller who has no reason to watch."""
-
-
-class _Stream:
-    def __init__(self, tick: Callable[[], None]) -> None:
-        self.pieces: list[bytes] = []
-        self._tick = tick
-
-    def write(self, piece: bytes) -> None:
-        self._tick()
-        self.pieces.append(bytes(piece))
+# A forked child has its parent's objects, and so its key.
+_PROCESS_KEY = os.urandom(8).hex()
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Writes variables to one stream, so that what they share is shared again on arrival.
 
     An object that cannot travel is noted in `left_behind`, and arrives as an `Absent`. Functions
-    whose globals are `namespace` get the loader's namespace. `tick` is called every so often, and
-    may stop the work by raising something that is not an `Exception`.
+    whose globals are `namespace` get the loader's namespace.
     """
 
-    def __init__(self, namespace: Namespace | None, tick: Callable[[], None] = carry_on) -> None:
-        self.stream = _Stream(tick)
+    # Whether its stream is of no use, and it is there to leave its reductions with the trip.
+    only_looks = False
+
+    def __init__(self, namespace: Namespace | None, trip: Trip) -> None:
+        self.trip = trip
+        self.stream = Stream(trip.copies.folder, trip.tick)
         self.buffers: list[memoryview] = []
         keep = functools.partial(_keep_in_band, self.buffers)
         super().__init__(self.stream, _PROTOCOL, buffer_callback=keep)
@@ -77,20 +79,25 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.left_behind: dict[str, tuple[object, str]] = {}
         # Of the functions whose globals are the namespace.
         self.codes: list[types.CodeType] = []
+        # The modules that are values, and those that any value's code is from.
         self.modules: set[str] = set()
+        self.origins: set[str] = set()
         self.trace_droppers: list[Callable[[], None]] = []
+        self.batch_in_hand: list[object] = []
         self._namespace = namespace
-        self._tick = tick
         self._constants: set[int] = set()
         self._later: list[object] = []
         self._scopes: dict[int, Namespace] = {}
+        self._in_hand = Reduced(None)
 
     def add(self, name: str, value: object) -> None:
         self.dump((name, value))
+        if not self.only_looks:
+            self._later += [(sets.check_order, each, list(each)) for each in sets.sets_in(value)]
         while True:
-            batch, self._later = self._later, []
-            self.dump(batch)
-            if not batch:
+            self.batch_in_hand, self._later = self._later, []
+            self.dump(self.batch_in_hand)
+            if not self.batch_in_hand:
                 return
 
     def mutable_objects(self) -> dict[int, object]:
@@ -101,48 +108,98 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value) not in _IMMUTABLE and key not in self._constants
         }
 
+    def forget_objects(self) -> None:
+        """Gives back the memory that telling objects apart takes. Add nothing afterwards."""
+        self.memo: Any = {}
+
     def span(self, address: int, size: int, alignment: int, owner: object) -> object:
-        self.spans.append(Span(address, size, alignment, owner))
-        return Call(from_loader, "span", len(self.spans) - 1)
+        return Span(address, size, alignment, owner)
+
+    def copy_off(
+        self, owner: object, size: int, read: Callable[[], Iterable[memoryview]]
+    ) -> object:
+        self.needs_parent()
+        copy = self.trip.copies.of(owner, size, read)
+        return Span(address_of(copy), size, 64, copy)
+
+    def needs_parent(self) -> None:
+        if self.trip.in_child:
+            raise NeedsParent
+        self._in_hand.needs_parent = True
 
     def later(self, finish: Callable[[Any, Any], None], target: object, state: object) -> None:
+        self._in_hand.calls.append(("later", (finish, target, state)))
         self._later.append((finish, target, state))
 
     def postpone(self, target: object) -> None:
+        self._in_hand.calls.append(("postpone", (target,)))
         self._later.append(Call(set_attributes, target, vars(target)))
 
     def constant(self, value: object) -> None:
+        self._in_hand.calls.append(("constant", (value,)))
         self._constants.add(id(value))
 
     def traced(self, forget: Callable[[], None]) -> None:
+        self._in_hand.calls.append(("traced", (forget,)))
         self.trace_droppers.append(forget)
+
+    def left(self, value: object, what: str) -> None:
+        self._in_hand.calls.append(("left", (value, what)))
+        self.left_behind[_key_of(value)] = (value, what)
 
     def reducer_override(self, value: Any) -> Any:
         cls = type(value)
         if cls is Call:
             return value.__reduce__()
-        self._tick()
+        if cls is Span:
+            self.spans.append(self.trip.as_it_was(value))
+            return from_loader, ("span", len(self.spans) - 1)
+        self.trip.tick()
+        self._in_hand = Reduced(value)
         if cls is types.FunctionType:
             return self._function(value)
         if issubclass(cls, type):
             return self._class(value)
-        if cls is Absent:
-            return self._leave_behind(value, value.absent_key, value.absent_what)
+        if issubclass(cls, types.ModuleType) and functions.importable_module(value.__name__):
+            self.constant(value)
+            self.modules.add(value.__name__)
+            self.origins.add(value.__name__)
+            return from_loader, ("module", value.__name__)
+        self.origins.add(str(cls.__module__))
+        if known := self.trip.reduced.get(id(value)):
+            if known.needs_parent and not self.trip.in_child:
+                self.needs_parent()
+            for method, args in known.calls:
+                getattr(self, method)(*args)
+            return known.reduction
+        return self._reduce_afresh(value)
+
+    def _reduce_afresh(self, value: Any) -> Any:
+        cls, reduced = type(value), self._in_hand
         try:
-            return self._instance(value)
+            is_container = issubclass(cls, list | dict)
+            if str(cls.__module__).partition(".")[0] in _NOT_FOR_A_CHILD and not is_container:
+                self.needs_parent()
+            reduced.reduction = self._instance(value)
         except Refusal as refusal:
-            what = str(refusal)
-        except (RecursionError, MemoryError):
+            reduced.reduction = self._leave_behind(value, str(refusal))
+        except (RecursionError, MemoryError, CopyError, NeedsParent):
             raise
         except Exception as error:
             what = f"a {cls.__module__}.{cls.__qualname__} ({describe(error)})"
-        return self._leave_behind(value, f"{_process_key(os.getpid())}:{id(value)}", what)
+            reduced.reduction = self._leave_behind(value, what)
+        # The items of a container come as iterators, which serve only once.
+        has_items = isinstance(reduced.reduction, tuple) and any(reduced.reduction[3:5])
+        if (reduced.needs_parent or self.only_looks) and not has_items:
+            self.trip.reduced[id(value)] = reduced
+        return reduced.reduction
 
-    def _leave_behind(self, value: object, key: str, what: str) -> Reduction:
-        self.left_behind[key] = (value, what)
-        return from_loader, ("absent", key, what)
+    def _leave_behind(self, value: object, what: str) -> Reduction:
+        self.left(value, what)
+        return from_loader, ("absent", _key_of(value), what)
 
     def _function(self, function: types.FunctionType) -> Any:
+        self.origins.add(str(function.__globals__.get("__name__")))
         if functions.is_importable(function):
             self.constant(function)
             return NotImplemented
@@ -157,6 +214,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return functions.reduce_function(function, scope, copy_globals=isinstance(scope, dict))
 
     def _class(self, cls: type) -> Any:
+        self.origins.add(str(cls.__module__))
+        if registration := jax_rules.registration_of(cls):
+            self.later(jax_rules.register, cls, registration)
         reduction = super().reducer_override(cls)
         if reduction is NotImplemented or len(reduction) < 6:
             self.constant(cls)
@@ -173,13 +233,13 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _instance(self, value: Any) -> Any:
         cls = type(value)
         if issubclass(cls, types.ModuleType):
-            if functions.importable_module(value.__name__) is None:
-                if value.__name__ == "__main__":
-                    raise Refusal("the notebook's own module")
-                return self.dispatch_table[types.ModuleType](value)
-            self.constant(value)
-            self.modules.add(value.__name__)
-            return from_loader, ("module", value.__name__)
+            if value.__name__ == "__main__":
+                raise Refusal("the notebook's own module")
+            return self.dispatch_table[types.ModuleType](value)
+        if cls is Absent:
+            raise Refusal(value.absent_what)
+        if shared := standard_rules.with_shared_attributes(value):
+            return shared
         if (rule := _rule_for(cls)) and (ruled := rule(self, value)):
             return ruled
         if issubclass(cls, enum.Enum):
@@ -199,6 +259,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(state) is dict and fill is None:
                 return make, args, state, items, pairs, set_attributes
         return reduction
+
+
+def _key_of(value: object) -> str:
+    """Tells the process that an object stayed in which object it was."""
+    return value.absent_key if type(value) is Absent else f"{_PROCESS_KEY}:{id(value)}"
 
 
 def _name_in_library(value: object) -> str | None:
@@ -255,8 +320,3 @@ def _is_library(module: str) -> bool:
     if not isinstance(path, str):
         return False
     return "-packages" in path or path.startswith(sysconfig.get_path("stdlib"))
-
-
-@functools.cache
-def _process_key(pid: int) -> str:
-    return f"{pid}-{os.urandom(8).hex()}"

@@ -1,6 +1,8 @@
 """What the pickler, the loader and the rules for each library have in common."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, Protocol
 
 # What `__reduce__` returns.
@@ -13,6 +15,14 @@ class Sender(Protocol):
 
     def span(self, address: int, size: int, alignment: int, owner: object) -> object:
         """Sends memory out of band. The result arrives as a memoryview and `Place.alone`."""
+
+    def copy_off(
+        self, owner: object, size: int, read: Callable[[], Iterable[memoryview]]
+    ) -> object:
+        """Sends a GPU's memory, once for each `owner`, in pieces. It arrives as a span does."""
+
+    def needs_parent(self) -> None:
+        """Call it before using a library that a forked child cannot use."""
 
     def later(self, finish: Callable[[Any, Any], None], target: object, state: object) -> None:
         """Has `finish(target, state)` called once the variable in hand has arrived."""
@@ -28,6 +38,29 @@ class Sender(Protocol):
 
 
 Rule = Callable[[Sender, Any], Reduction | None]
+
+
+class _Arriving(threading.local):
+    """What the loader and the code that it runs tell each other."""
+
+    def __init__(self) -> None:
+        # Whether what was on a GPU may go back there, and whether it remembers that if not.
+        self.uses_gpu = True
+        self.remembers_gpu = True
+        # How the variable in hand differs from what was sent. Each goes after the variable's name.
+        self.remarks: list[str] = []
+
+    @contextlib.contextmanager
+    def placed(self, *, uses_gpu: bool, remembers_gpu: bool) -> Iterator[None]:
+        before = (self.uses_gpu, self.remembers_gpu)
+        self.uses_gpu, self.remembers_gpu = uses_gpu, remembers_gpu
+        try:
+            yield
+        finally:
+            self.uses_gpu, self.remembers_gpu = before
+
+
+arriving = _Arriving()
 
 
 class Call:

@@ -1,208 +1,84 @@
-"""State that libraries keep outside any variable: seeds, precision, plotting style.
+"""Carries the state that libraries keep outside any variable: seeds, precision, log levels.
 
 A library's settings are applied when it is imported, so that carrying them imports nothing.
 """
 
-import importlib.abc
-import importlib.machinery
+import functools
 import os
 import pickle
 import sys
-import types
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Mapping
 
+import cloudpickle
+
+from trainshed.state import imports
 from trainshed.state.errors import describe
+from trainshed.state.library_settings import SETTINGS
 
-# By module, a pickle of plain values.
+# By name, a pickle of each.
 Settings = dict[str, bytes]
+# Why each is lost, by a name for the user.
+Losses = dict[str, str]
 
-
-def _get_random(random: Any) -> object:
-    return random.getstate()
-
-
-def _set_random(random: Any, state: Any) -> None:
-    random.setstate(state)
-
-
-def _get_numpy(random: Any) -> object:
-    return pickle.dumps(random.get_state(legacy=False))
-
-
-def _set_numpy(random: Any, pickled: bytes) -> None:
-    state = pickle.loads(pickled)
-    if state["bit_generator"] != type(random.get_bit_generator()).__name__:
-        random.set_bit_generator(getattr(random, state["bit_generator"])())
-    random.set_state(state)
-
-
-def _get_torch(torch: Any) -> object:
-    return {
-        "generator": bytes(torch.get_rng_state().tolist()),
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "gradients": torch.is_grad_enabled(),
-        "matmul": torch.get_float32_matmul_precision(),
-        "deterministic": torch.are_deterministic_algorithms_enabled(),
-        "only_warn": torch.is_deterministic_algorithms_warn_only_enabled(),
-        "next_hook": torch.utils.hooks.RemovableHandle.next_id,
-    }
-
-
-def _set_torch(torch: Any, state: dict[str, Any]) -> None:
-    torch.set_rng_state(torch.frombuffer(bytearray(state["generator"]), dtype=torch.uint8))
-    if torch.cuda.is_available() and not torch.cuda.is_initialized():
-        torch.cuda.manual_seed_all(torch.initial_seed())
-    torch.set_default_dtype(getattr(torch, state["dtype"]))
-    torch.set_grad_enabled(state["gradients"])
-    if state["matmul"] != torch.get_float32_matmul_precision():
-        torch.set_float32_matmul_precision(state["matmul"])
-    if state["deterministic"] != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(state["deterministic"], warn_only=state["only_warn"])
-    # A new hook must not take the number of one that a model already has.
-    handle = torch.utils.hooks.RemovableHandle
-    handle.next_id = max(handle.next_id, state["next_hook"])
-
-
-def _get_tensorflow(tf: Any) -> object:
-    context = sys.modules["tensorflow.python.eager.context"].context_safe()
-    if context is None or context._seed is None:
-        return None
-    return context._seed, context._rng.getstate()
-
-
-def _set_tensorflow(tf: Any, state: Any) -> None:
-    if state is not None:
-        tf.random.set_seed(state[0])
-        sys.modules["tensorflow.python.eager.context"].context()._rng.setstate(state[1])
-
-
-def _get_keras(keras: Any) -> object:
-    get = sys.modules["keras.src.backend.common.global_state"].get_global_attribute
-    # Asking Keras for the policy would fix it, and a later `set_floatx` would come too late.
-    policy, generator = get("dtype_policy"), get("global_seed_generator")
-    return {
-        "policy": policy and policy.name,
-        "floatx": keras.config.floatx(),
-        "epsilon": keras.config.epsilon(),
-        "image_format": keras.config.image_data_format(),
-        "seed": get("global_random_seed"),
-        "generator": generator and generator.state.numpy().tolist(),
-        # Without these a new layer would take the name of an old one.
-        "names": dict(get("object_name_uids") or {}),
-    }
-
-
-def _set_keras(keras: Any, state: dict[str, Any]) -> None:
-    put = sys.modules["keras.src.backend.common.global_state"].set_global_attribute
-    keras.config.set_floatx(state["floatx"])
-    put("dtype_policy", state["policy"] and keras.dtype_policies.get(state["policy"]))
-    keras.config.set_epsilon(state["epsilon"])
-    keras.config.set_image_data_format(state["image_format"])
-    put("global_random_seed", state["seed"])
-    generator = None
-    if state["generator"]:
-        generator = keras.random.SeedGenerator(0)
-        generator.state.assign(state["generator"])
-    put("global_seed_generator", generator)
-    put("object_name_uids", defaultdict(int, state["names"]))
-
-
-def _get_matplotlib(matplotlib: Any) -> object:
-    # Reading `backend` in the usual way would choose one.
-    current = dict.items(matplotlib.rcParams)
-    return pickle.dumps({k: v for k, v in current if not k.startswith(("backend", "interactive"))})
-
-
-def _set_matplotlib(matplotlib: Any, pickled: bytes) -> None:
-    known = matplotlib.rcParams
-    dict.update(known, {k: v for k, v in pickle.loads(pickled).items() if k in known})
-
-
-_LIBRARIES: dict[str, tuple[Callable[[Any], object], Callable[[Any, Any], None]]] = {
-    "numpy.random": (_get_numpy, _set_numpy),
-    "torch": (_get_torch, _set_torch),
-    "tensorflow": (_get_tensorflow, _set_tensorflow),
-    "keras": (_get_keras, _set_keras),
-    "matplotlib": (_get_matplotlib, _set_matplotlib),
-    "random": (_get_random, _set_random),
-}
 _KERAS_BACKEND = "KERAS_BACKEND"
+# Those whose library has not been imported yet.
+_waiting: Settings = {}
 
 
-def capture() -> Settings:
+def capture(*, only: Collection[str] = SETTINGS, mid_cell: bool = False) -> tuple[Settings, Losses]:
     """Calls into the libraries, so it is not for a forked child, where `random` is reseeded too."""
-    settings = dict(_on_import.waiting)
-    for name, (get, _) in _LIBRARIES.items():
-        if module := sys.modules.get(name):
+    settings, losses = {name: _waiting[name] for name in only if name in _waiting}, {}
+    for name in only:
+        setting = SETTINGS[name]
+        if (module := sys.modules.get(setting.module)) and not (mid_cell and setting.scoped):
             try:
-                settings[name] = pickle.dumps(get(module))
+                settings[name] = cloudpickle.dumps(setting.get(module))
             except Exception as error:
-                _warn(name, error)
-    if backend := getattr(sys.modules.get("keras"), "backend", None):
+                losses[_title(name)] = describe(error)
+    if only is SETTINGS and (backend := getattr(sys.modules.get("keras"), "backend", None)):
         settings[_KERAS_BACKEND] = backend.backend().encode()
-    return settings
+    return settings, losses
+
+
+def variables_for(settings: Mapping[str, bytes]) -> dict[str, str]:
+    """The environment variables that have to be set before anything is imported."""
+    return {name: settings[name].decode() for name in settings.keys() & {_KERAS_BACKEND}}
 
 
 def prepare(settings: Mapping[str, bytes]) -> None:
-    """Sets what has to be set before anything is imported."""
-    if _KERAS_BACKEND in settings:
-        os.environ[_KERAS_BACKEND] = settings[_KERAS_BACKEND].decode()
+    """For before the variables arrive."""
+    os.environ.update(variables_for(settings))
+    apply(
+        {name: each for name, each in settings.items() if name in SETTINGS and SETTINGS[name].early}
+    )
 
 
-def apply(settings: Mapping[str, bytes]) -> None:
+def apply(settings: Mapping[str, bytes]) -> Losses:
     """For after the variables have arrived, since making them can draw random numbers."""
-    for name in _LIBRARIES:
+    losses: Losses = {}
+    for name, setting in SETTINGS.items():
         if name not in settings:
             continue
-        if name in sys.modules:
-            _apply_one(name, settings[name])
+        _waiting[name] = settings[name]
+        if module := sys.modules.get(setting.module):
+            losses |= _apply_one(name, module)
         else:
-            _on_import.waiting[name] = settings[name]
-            if _on_import not in sys.meta_path:
-                sys.meta_path.insert(0, _on_import)
+            imports.when_imported(setting.module, name, functools.partial(_apply_late, name))
+    return losses
 
 
-def _apply_one(name: str, pickled: bytes) -> None:
+def _apply_one(name: str, module: object) -> Losses:
     try:
-        _LIBRARIES[name][1](sys.modules[name], pickle.loads(pickled))
+        SETTINGS[name].put(module, pickle.loads(_waiting.pop(name)))
     except Exception as error:
-        _warn(name, error)
+        return {_title(name): describe(error)}
+    return {}
 
 
-def _warn(name: str, error: Exception) -> None:
-    warnings.warn(f"the seeds and settings of {name} are lost: {describe(error)}", stacklevel=1)
+def _apply_late(name: str, module: object) -> None:
+    for title, why in _apply_one(name, module).items():
+        print(f"trainshed: Not restored: {title} ({why})", file=sys.stderr)
 
 
-class _OnImport(importlib.abc.MetaPathFinder):
-    def __init__(self) -> None:
-        self.waiting: Settings = {}
-
-    def find_spec(
-        self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
-    ) -> importlib.machinery.ModuleSpec | None:
-        if name not in self.waiting:
-            return None
-        others = (finder for finder in sys.meta_path if finder is not self)
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec is not None and spec.loader is not None:
-            spec.loader = _ThenApply(spec.loader)
-        return spec
-
-
-class _ThenApply(importlib.abc.Loader):
-    def __init__(self, loader: importlib.abc.Loader) -> None:
-        self._loader = loader
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        spec = module.__spec__
-        assert spec is not None
-        module.__loader__ = spec.loader = self._loader
-        self._loader.exec_module(module)
-        if pickled := _on_import.waiting.pop(spec.name, None):
-            _apply_one(spec.name, pickled)
-
-
-_on_import = _OnImport()
+def _title(name: str) -> str:
+    return name if " " in name else f"the settings of {name}"

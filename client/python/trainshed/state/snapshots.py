@@ -1,41 +1,120 @@
 """Saves a namespace after each cell, and brings it back in another process."""
 
-import contextlib
 import os
-import sys
-import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainshed.state import functions, mapping, memory, settings
+from trainshed.state import functions, outside, own_modules, settings
 from trainshed.state.errors import describe
-from trainshed.state.forked import Child, Tick
-from trainshed.state.inventory import Inventory, variables_of
-from trainshed.state.parcel import load_each
-from trainshed.state.pickler import carry_on
+from trainshed.state.parcel import Parcel, load_each
 from trainshed.state.reduction import Namespace
-from trainshed.state.store import Contents, Saved, Store
+from trainshed.state.saver import Order, Saver
+from trainshed.state.store import PYTHON, Contents, Saved, Store
+from trainshed.state.surroundings import Surroundings
+from trainshed.state.trip import carry_on
+from trainshed.units import list_of
 
-# Up to these it costs less to do the work than to fork.
-_PICKLE_HERE_SECONDS = 0.01
-_WRITE_HERE_BYTES = 4 << 20
-# Their threads do not survive a fork, so a child that calls into one waits for ever.
-_NOT_FOR_A_CHILD = ("tensorflow", "jax", "polars", "cupy")
+OnLoading = Callable[[list[str]], None]
+# A parcel that is not in the namespace, why, and whether another try is safe.
+Unloaded = tuple[Parcel, str, bool]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Restored:
-    """`label` is None if nothing had been saved. `lost` says why each missing variable is."""
+    """`label` is None if nothing had been saved."""
 
     label: Any = None
     names: list[str] = field(default_factory=list)
+    # By name, why each missing thing is, and how each that is there differs from what was saved.
     lost: dict[str, str] = field(default_factory=dict)
+    changed: dict[str, list[str]] = field(default_factory=dict)
+    unloaded: list[Unloaded] = field(default_factory=list)
+
+    def load(
+        self,
+        parcels: Sequence[Parcel],
+        namespace: Namespace,
+        left_behind: Mapping[str, object] | None = None,
+        on_loading: OnLoading | None = None,
+        *,
+        keep_variables: bool = False,
+    ) -> None:
+        """Loads the parcels, and adds to this report."""
+        names = [
+            n for each in parcels for n in each.names if not (keep_variables and n in namespace)
+        ]
+        loaded = load_each(
+            parcels, namespace, left_behind, on_loading, keep_variables=keep_variables
+        )
+        for parcel, error in loaded.failed:
+            self.set_aside(parcel, f"it could not be loaded ({describe(error)})", safe=True)
+        failed = {name for parcel, _ in loaded.failed for name in parcel.names}
+        names = [name for name in names if name not in failed]
+        self.lost |= outside.put_in_place(namespace, names, imports_now=True)
+        self.names = sorted({*self.names, *(name for name in names if name in namespace)})
+        self.changed |= loaded.remarks
+
+    def differences(self, apart_from: str = "") -> list[str]:
+        """For the user. Variables that have changed in the same way share a line."""
+        by_remark: dict[str, list[str]] = {}
+        for name, remarks in self.changed.items():
+            for remark in remarks:
+                by_remark.setdefault(remark, []).append(name)
+        by_remark.pop(apart_from, None)
+        lines = [f"Not restored: {name} ({why})" for name, why in self.lost.items()]
+        return lines + [
+            f"Changed: {list_of(names, len(names))} ({'each' if names[1:] else 'it'} {remark})"
+            for remark, names in by_remark.items()
+        ]
+
+    def set_aside(self, parcel: Parcel, why: str, *, safe: bool) -> None:
+        self.unloaded.append((parcel, why, safe))
+        self.lost |= dict.fromkeys(parcel.names, why)
 
 
-class _TooSlow(BaseException):
-    """Not an `Exception`, so that it is not taken for a fault of the value in hand."""
+def bring_back(
+    contents: Contents,
+    namespace: Namespace,
+    surroundings: Surroundings | None,
+    left_behind: Mapping[str, object] | None = None,
+    leave_out: Callable[[Parcel], str | None] = lambda _: None,
+    on_loading: OnLoading | None = None,
+) -> Restored:
+    """Puts a snapshot's state in place. `leave_out` says why a parcel is not to be loaded."""
+    saved = contents.saved
+    changes, libraries, submodules, *modify_times = contents.note
+    restored = Restored(saved.label, lost=dict(saved.skipped))
+    own = len(contents.parcels) - len(saved.unloaded)
+    parcels: tuple[list[Parcel], list[Parcel]] = ([], [])
+    for place, parcel in enumerate(contents.parcels):
+        earlier, safe = saved.unloaded[place - own] if place >= own else ("", True)
+        why = leave_out(parcel) if safe else earlier
+        if not why and saved.python != PYTHON:
+            why = f"it was saved by Python {saved.python}, and this is {PYTHON}"
+        if why:
+            restored.set_aside(parcel, why, safe=False)
+        else:
+            parcels[place >= own].append(parcel)
+
+    if surroundings:
+        surroundings.apply(changes)
+    settings.prepare(libraries)
+    restored.load(parcels[0], namespace, left_behind, on_loading)
+    restored.load(parcels[1], namespace, left_behind, on_loading, keep_variables=True)
+    if on_loading:
+        on_loading([])
+    functions.import_all(submodules)
+    restored.lost |= settings.apply(libraries)
+    for name in restored.names:
+        restored.lost.pop(name, None)
+        if name in saved.partial:
+            lack = saved.partial[name].replace("it holds", "is without", 1)
+            restored.changed.setdefault(name, []).append(lack)
+    for module in own_modules.edited_since(modify_times[0] if modify_times else {}):
+        restored.changed[f"the module {module}"] = ["has been edited, and now runs its new code"]
+    return restored
 
 
 class Snapshots:
@@ -48,195 +127,85 @@ class Snapshots:
     def __init__(
         self,
         folder: str | os.PathLike[str],
+        namespace: Namespace,
         on_done: Callable[[Any, str | None], None] | None = None,
         patience: float = 60.0,
     ) -> None:
         # Why the latest save to end failed, or None if it worked.
         self.error: str | None = None
-        self._store = Store(Path(folder).absolute())
+        self.store = Store(Path(folder).absolute())
+        self.saver = Saver(namespace, self.store.folder, self._ended, patience)
+        self._namespace = namespace
         self._on_done = on_done
-        self._patience = patience
-        self._number = self._store.newest()
-        self._number_ended = 0
-        self._children: list[Child] = []
-        self._child_may_pickle = True
-        self._surroundings = _Surroundings()
-        self._submodules: tuple[object, list[str]] = (None, [])
+        self._unloaded: list[Unloaded] = []
 
     @property
     def saved(self) -> Saved | None:
         """The newest whole snapshot."""
-        return self._store.saved()
+        return self.store.saved()
 
     @property
-    def processes(self) -> list[int]:
-        """The PIDs of the children that are still saving."""
-        return [child.pid for child in self._children if not child.done.is_set()]
+    def unloaded(self) -> dict[str, str]:
+        """Why each variable could not be loaded. They stay in every snapshot until bound anew."""
+        return {
+            name: why
+            for parcel, why, _ in self._unloaded
+            for name in parcel.names
+            if name.isidentifier() and name not in self._namespace
+        }
 
-    def save(self, namespace: Namespace, label: Any) -> None:
-        """Fixes the state before it returns, and may write it afterwards. Never raises.
-
-        Call it between cells. `label` is anything that JSON can hold.
-        """
-        self._number += 1
-        try:
-            self._save(self._number, namespace, label)
-        except Exception as error:
-            self._ended(self._number, label, describe(error))
+    def save(self, label: Any, ran: Sequence[str] | None = None) -> None:
+        """As `Saver.save`. Call it between cells."""
+        wanted = self.unloaded.keys()
+        self._unloaded = [each for each in self._unloaded if not wanted.isdisjoint(each[0].names)]
+        self.saver.save(Order(self.store, label, unloaded=self._unloaded), ran)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether every save so far has ended, well or not."""
-        deadline = None if timeout is None else time.monotonic() + timeout
-        return all(
-            child.done.wait(None if deadline is None else deadline - time.monotonic())
-            for child in list(self._children)
-        )
+        return self.saver.wait(timeout)
 
     def restore(
         self,
-        namespace: Namespace,
         leave_out: Mapping[str, str] | None = None,
-        on_loading: Callable[[list[str]], None] | None = None,
+        on_loading: OnLoading | None = None,
+        *,
+        all_left_out: str | None = None,
     ) -> Restored:
-        """Puts the newest snapshot's variables in `namespace`. Arrays are mapped, not read.
+        """Puts the newest snapshot's state in place. Arrays are mapped, not read.
 
         `on_loading` is given each group's names before it is loaded, and at last none. A group with
-        a name in `leave_out` is lost for the reason given there.
+        a name in `leave_out` is not loaded, for the reason given there.
         """
-        with self._store.locked(carry_on):
-            contents = self._store.read()
-            self._number = max(self._number, self._store.newest())
+        with self.store.locked(carry_on):
+            contents = self.store.read()
         if contents is None:
             return Restored()
-        surroundings, libraries, submodules = contents.note
-        self._surroundings.apply(surroundings)
-        settings.prepare(libraries)
-        lost = dict(contents.saved.skipped)
-        for name, why in (leave_out or {}).items():
+        if all_left_out:
+            restored = Restored(contents.saved.label, lost=dict(contents.saved.skipped))
             for parcel in contents.parcels:
-                lost |= dict.fromkeys(parcel.names if name in parcel.names else (), why)
-        parcels = [parcel for parcel in contents.parcels if parcel.names[0] not in lost]
-        for parcel, error in load_each(parcels, namespace, on_loading=on_loading):
-            lost |= dict.fromkeys(parcel.names, f"it could not be loaded ({describe(error)})")
-        if on_loading:
-            on_loading([])
-        functions.import_all(submodules)
-        settings.apply(libraries)
-        names = [name for parcel in contents.parcels for name in parcel.names if name not in lost]
-        return Restored(contents.saved.label, sorted(names), lost)
+                restored.set_aside(parcel, all_left_out, safe=False)
+        else:
+            restored = bring_back(
+                contents,
+                self._namespace,
+                self.saver.surroundings,
+                leave_out=lambda parcel: next(
+                    filter(None, map((leave_out or {}).get, parcel.names)), None
+                ),
+                on_loading=on_loading,
+            )
+        self._unloaded = restored.unloaded
+        self.saver.environs.skip_history()
+        return restored
 
-    def _save(self, number: int, namespace: Namespace, label: Any) -> None:
-        note = (self._surroundings.changes(), settings.capture())
-        contents = None
-        with contextlib.suppress(_TooSlow):
-            contents = self._capture(namespace, label, note, self._time_limit())
-        small = contents is not None and _size(contents) <= _WRITE_HERE_BYTES
+    def try_again(self, on_loading: OnLoading | None = None) -> Restored:
+        """Loads what could not be loaded before, but replaces no variable."""
+        restored = Restored()
+        parcels = [parcel for parcel, _, _ in self._unloaded]
+        restored.load(parcels, self._namespace, on_loading=on_loading, keep_variables=True)
+        self._unloaded = restored.unloaded
+        return restored
 
-        # One child may finish, so that a stream of cells cannot put saving off for ever.
-        self._children = [child for child in self._children if not child.done.is_set()]
-        for child in self._children[0 if small else 1 :]:
-            child.abandon()
-
-        def write(tick: Tick) -> None:
-            with self._store.locked(tick):
-                whole = contents or self._capture(namespace, label, note, tick)
-                self._store.publish(number, whole, tick)
-
-        def child_ended(problem: str | None) -> None:
-            if problem and contents is None:
-                self._child_may_pickle = False
-            self._ended(number, label, problem)
-
-        if small:
-            write(carry_on)
-            self._ended(number, label, None)
-            return
-        if shared := mapping.shared_ranges():
-            contents = contents or self._capture(namespace, label, note, carry_on)
-            _freeze(contents, shared)
-        self._children.append(Child(write, self._patience, child_ended))
-
-    def _time_limit(self) -> Tick:
-        """Stops pickling that takes long, if a child can do it instead."""
-        torch = sys.modules.get("torch")
-        on_gpu = torch is not None and torch.cuda.is_initialized()
-        if on_gpu or not self._child_may_pickle or any(map(sys.modules.get, _NOT_FOR_A_CHILD)):
-            return carry_on
-        deadline = time.monotonic() + _PICKLE_HERE_SECONDS
-
-        def tick() -> None:
-            if time.monotonic() > deadline:
-                raise _TooSlow
-
-        return tick
-
-    def _capture(self, namespace: Namespace, label: Any, note: Any, tick: Tick) -> Contents:
-        inventory = Inventory(variables_of(namespace), namespace, tick)
-        skipped = {name: scan.fault for name, scan in inventory.scans.items() if scan.fault}
-        names = inventory.scans.keys() - skipped.keys()
-        parcels = []
-        for group in inventory.groups(names):
-            try:
-                parcels.append(inventory.parcel(group))
-            except Exception as error:
-                skipped |= dict.fromkeys(group, f"it cannot be pickled ({describe(error)})")
-        packages = inventory.modules(names)
-        if self._submodules[0] != (key := (len(sys.modules), packages)):
-            self._submodules = (key, functions.submodules(packages))
-        return Contents(Saved(label, skipped), parcels, (*note, self._submodules[1]))
-
-    def _ended(self, number: int, label: Any, problem: str | None) -> None:
-        if number > self._number_ended:
-            self._number_ended = number
-            self.error = problem
-            if self._on_done:
-                self._on_done(label, problem)
-
-
-class _Surroundings:
-    """What cells did to the environment, the import path and the working folder."""
-
-    def __init__(self) -> None:
-        self._environment = dict(os.environb)
-        self._path = list(sys.path)
-        self._folder = _working_folder()
-
-    def changes(self) -> tuple[Any, ...]:
-        now: dict[bytes, bytes] = os.environb._data  # type: ignore[attr-defined]
-        environment = dict(now.items() - self._environment.items())
-        removed = self._environment.keys() - now.keys()
-        path = [(index, entry) for index, entry in enumerate(sys.path) if entry not in self._path]
-        folder = _working_folder()
-        return environment, removed, path, None if folder == self._folder else folder
-
-    def apply(self, changes: tuple[Any, ...]) -> None:
-        environment, removed, path, folder = changes
-        os.environb.update(environment)
-        for name in removed:
-            os.environb.pop(name, None)
-        for index, entry in path:
-            if entry not in sys.path:
-                sys.path.insert(index, entry)
-        if folder is not None and os.path.isdir(folder):
-            os.chdir(folder)
-
-
-def _working_folder() -> str | None:
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
-def _size(contents: Contents) -> int:
-    return sum(len(part) for parcel in contents.parcels for part in parcel.parts)
-
-
-def _freeze(contents: Contents, shared: list[range]) -> None:
-    """Copies the parts that later cells could change under the child's hands."""
-    for parcel in contents.parcels:
-        for index, part in enumerate(parcel.parts):
-            if len(part) and not part.readonly:
-                address = memory.address_of(part)
-                if any(address in addresses for addresses in shared):
-                    parcel.parts[index] = memoryview(bytes(part))
+    def _ended(self, order: Order, problem: str | None) -> None:
+        self.error = problem
+        if self._on_done and order.store is self.store:
+            self._on_done(order.label, problem)

@@ -1,20 +1,25 @@
 """Objects of Python itself and of Jupyter that a plain pickle refuses, or gets wrong."""
 
 import functools
+import importlib
 import io
 import os
 import sys
+import threading
 import types
 import weakref
 from typing import Any
 
 from trainshed.state import functions
 from trainshed.state.errors import Refusal
-from trainshed.state.reduction import Reduction, Rule, Sender, set_attributes, with_state
+from trainshed.state.reduction import Reduction, Rule, Sender, blank, set_attributes, with_state
+
+# By class, the names of its attributes that are dictionaries.
+_dictionaries: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDictionary()
 
 
 def _file(sender: Sender, file: Any) -> Reduction | None:
-    for name in ("stdout", "stderr"):
+    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
         if file is getattr(sys, name):
             sender.constant(file)
             return getattr, (sys, name)
@@ -61,6 +66,51 @@ def _cell(sender: Sender, cell: types.CellType) -> Reduction:
     return functions.reduce_cell(cell)
 
 
+def _lock(sender: Sender, lock: Any) -> Reduction:
+    # A reentrant lock says whether it is held in no other way.
+    if not repr(lock).startswith("<unlocked"):
+        raise Refusal("a lock that is held")
+    return _make_lock, (type(lock).__name__ == "RLock",)
+
+
+def _make_lock(reentrant: bool) -> object:
+    return threading.RLock() if reentrant else threading.Lock()
+
+
+def _condition(sender: Sender, condition: Any) -> Reduction:
+    """Without the threads that wait for it."""
+    return threading.Condition, (condition._lock,)
+
+
+def _shell(sender: Sender, shell: object) -> Reduction:
+    sender.constant(shell)
+    return _get_shell, ()
+
+
+def _get_shell() -> object:
+    return importlib.import_module("IPython").get_ipython()
+
+
+def with_shared_attributes(value: object) -> Reduction | None:
+    """For an object whose attributes are a dictionary of its class's, as accelerate's state is."""
+    cls = type(value)
+    if cls not in _dictionaries:
+        members = (item for base in cls.__mro__ for item in list(vars(base).items()))
+        _dictionaries[cls] = [n for n, each in members if type(each) is dict and n[:2] != "__"]
+    for name in _dictionaries[cls]:
+        if (shared := getattr(cls, name, None)) is getattr(value, "__dict__", cls):
+            return with_state(blank, (cls,), (name, shared), _share_attributes)
+    return None
+
+
+def _share_attributes(value: object, state: tuple[str, dict[str, Any]]) -> None:
+    name, attributes = state
+    # A class that travels by value may not have its members yet.
+    shared = getattr(type(value), name, attributes)
+    shared.update(attributes)
+    object.__setattr__(value, "__dict__", shared)
+
+
 def refuse(what: str) -> Rule:
     def rule(sender: Sender, value: object) -> None:
         raise Refusal(what)
@@ -78,6 +128,9 @@ RULES: dict[str, Rule] = {
     "functools._lru_cache_wrapper": _cached_function,
     "functools.cached_property": _cached_property,
     "threading.Thread": refuse("a thread"),
-    "IPython.InteractiveShell": refuse("IPython's shell"),
+    "threading.Condition": _condition,
+    "_thread.lock": _lock,
+    "_thread.RLock": _lock,
+    "IPython.InteractiveShell": _shell,
     "ipywidgets.Widget": refuse("a widget"),
 }

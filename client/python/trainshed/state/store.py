@@ -12,9 +12,10 @@ import contextlib
 import json
 import os
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +27,23 @@ _CHUNK_BYTES = 8 << 20
 _INLINE_BYTES = 16 << 10
 _PREFIX = "snapshot-"
 _POLL_SECONDS = 0.005
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 
 
 @dataclass(frozen=True)
 class Saved:
-    """A whole snapshot: its label, and why it could not hold some variables."""
+    """A whole snapshot: its label, and what it could not hold."""
 
     label: Any
+    # By name, why each is missing, and what each of those that are there in part lacks.
     skipped: dict[str, str]
+    partial: dict[str, str] = field(default_factory=dict)
+    names: list[str] = field(default_factory=list)
+    # Compiled code loads only in the version of Python that saved it.
+    python: str = PYTHON
+    # The last parcels are from an earlier snapshot, and could not be loaded. For each, why, and
+    # whether another try is safe.
+    unloaded: list[tuple[str, bool]] = field(default_factory=list)
 
 
 @dataclass
@@ -46,13 +56,13 @@ class Contents:
 
 class Store:
     def __init__(self, folder: Path) -> None:
-        self._folder = folder
+        self.folder = folder
         self._chunks = folder / "chunks"
 
     def newest(self) -> int:
         """The number of the newest snapshot, or 0."""
         try:
-            names = os.listdir(self._folder)
+            names = os.listdir(self.folder)
         except FileNotFoundError:
             return 0
         numbers = (name.removeprefix(_PREFIX) for name in names if name.startswith(_PREFIX))
@@ -95,9 +105,7 @@ class Store:
             if len(part) < _INLINE_BYTES:
                 return bytes(part)
             digests = []
-            for offset in range(0, len(part), _CHUNK_BYTES):
-                tick()
-                chunk = part[offset : offset + _CHUNK_BYTES]
+            for chunk in _chunks_of(part, tick):
                 digests.append(digest := digest_of(chunk))
                 if digest not in present and digest not in used:
                     _write_whole(self._chunks / digest, chunk)
@@ -112,11 +120,32 @@ class Store:
             for name in used - present:  # On a full disk, leave room for the user's own files.
                 (self._chunks / name).unlink()
             raise
-        for name in os.listdir(self._folder):
+        for name in os.listdir(self.folder):
             if name.startswith(_PREFIX) and name != self._path(number).name:
-                (self._folder / name).unlink()
+                (self.folder / name).unlink()
         for name in present - used:
             (self._chunks / name).unlink(missing_ok=True)
+
+    def lacking(self, parcels: list[Parcel], tick: Callable[[], None]) -> list[Parcel]:
+        """Those that the newest snapshot does not hold just as they are."""
+        held = {}
+        with self.locked(tick):
+            if number := self.newest():
+                with self._path(number).open("rb") as file:
+                    file.readline()
+                    held = {tuple(names): parts for names, parts in pickle.load(file)[1]}
+
+        def is_same(part: memoryview, stored: bytes | tuple[int, list[str]]) -> bool:
+            if isinstance(stored, bytes):
+                return bytes(part[:_INLINE_BYTES]) == stored
+            pairs = zip(_chunks_of(part, tick), stored[1], strict=True)
+            return len(part) == stored[0] and all(digest_of(chunk) == name for chunk, name in pairs)
+
+        def is_held(parcel: Parcel) -> bool:
+            stored = held.get(tuple(parcel.names), ())
+            return len(stored) == len(parcel.parts) and all(map(is_same, parcel.parts, stored))
+
+        return [parcel for parcel in parcels if not is_held(parcel)]
 
     def read(self) -> Contents | None:
         """Maps the newest snapshot. What is damaged joins the skipped variables. Needs the lock."""
@@ -125,11 +154,14 @@ class Store:
         with self._path(number).open("rb") as file:
             saved = Saved(**json.loads(file.readline()))
             note, index = pickle.load(file)
-        parcels = []
-        for names, parts in index:
+        parcels: list[Parcel] = []
+        first_unloaded = len(index) - len(saved.unloaded)
+        for place, (names, parts) in reversed(list(enumerate(index))):
             try:
-                parcels.append(Parcel(names, [self._map(part) for part in parts]))
+                parcels.insert(0, Parcel(names, [self._map(part) for part in parts]))
             except OSError as error:
+                if place >= first_unloaded:
+                    del saved.unloaded[place - first_unloaded]
                 why = f"its saved content cannot be read ({describe(error)})"
                 saved.skipped.update(dict.fromkeys(names, why))
         return Contents(saved, parcels, note)
@@ -141,7 +173,13 @@ class Store:
         return mapping.map_files([self._chunks / digest for digest in digests], size)
 
     def _path(self, number: int) -> Path:
-        return self._folder / f"{_PREFIX}{number}"
+        return self.folder / f"{_PREFIX}{number}"
+
+
+def _chunks_of(part: memoryview, tick: Callable[[], None]) -> Iterator[memoryview]:
+    for offset in range(0, len(part), _CHUNK_BYTES):
+        tick()
+        yield part[offset : offset + _CHUNK_BYTES]
 
 
 def _write_whole(path: Path, content: bytes | memoryview) -> None:

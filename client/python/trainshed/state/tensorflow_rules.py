@@ -2,14 +2,18 @@
 
 from typing import Any
 
+from trainshed.state import numpy_rules
 from trainshed.state.errors import Refusal
 from trainshed.state.reduction import Reduction, Rule, Sender, never_changes, with_state
 from trainshed.state.standard_rules import refuse
 
 
-def _contents(tensor: Any) -> Any:
+def _contents(sender: Sender, tensor: Any, owner: object) -> Any:
     if tensor.dtype.name in ("resource", "variant"):
         raise Refusal("a TensorFlow resource")
+    if "GPU" in tensor.device and tensor.dtype.name != "string":
+        shape, dtype = tuple(tensor.shape), tensor.dtype.as_numpy_dtype
+        return numpy_rules.copied_off_gpu(sender, owner, shape, dtype, tensor._numpy)
     # Unlike `numpy()` this makes no copy. TensorFlow never writes to memory that is still held.
     return tensor._numpy()
 
@@ -24,7 +28,7 @@ def _make_tensor(contents: Any, dtype: str) -> Any:
 
 def _tensor(sender: Sender, tensor: Any) -> Reduction:
     sender.constant(tensor)
-    return _make_tensor, (_contents(tensor), tensor.dtype.name)
+    return _make_tensor, (_contents(sender, tensor, tensor), tensor.dtype.name)
 
 
 def _variable(sender: Sender, variable: Any) -> Reduction:
@@ -36,13 +40,23 @@ def _variable(sender: Sender, variable: Any) -> Reduction:
         "aggregation": variable.aggregation,
         "shape": variable.shape,
     }
-    return _make_variable, (_contents(variable.value()), variable.dtype.name, options)
+    contents = _contents(sender, variable.value(), variable)
+    return _make_variable, (contents, variable.dtype.name, options, _chosen_device(variable))
 
 
-def _make_variable(contents: Any, dtype: str, options: dict[str, Any]) -> Any:
+def _chosen_device(variable: Any) -> str:
+    """Empty where TensorFlow would put it by itself: on the first GPU, if there is one."""
     import tensorflow as tf
 
-    return tf.Variable(_make_tensor(contents, dtype), **options)
+    device = variable.device.rpartition("device:")[2]
+    return device if device != "GPU:0" and tf.config.list_logical_devices("GPU") else ""
+
+
+def _make_variable(contents: Any, dtype: str, options: dict[str, Any], device: str = "") -> Any:
+    import tensorflow as tf
+
+    with tf.device(device or None):
+        return tf.Variable(_make_tensor(contents, dtype), **options)
 
 
 def is_variable(value: object) -> bool:
@@ -117,7 +131,6 @@ RULES: dict[str, Rule] = {
     "tensorflow.ListWrapper": _wrapper,
     "tensorflow._DictWrapper": _wrapper,
     "tensorflow.DType": never_changes,
-    "tensorflow.DatasetV2": refuse("a tf.data set"),
     "tensorflow.IteratorBase": refuse("a tf.data iterator"),
     "tensorflow.SymbolicTensor": refuse("a tensor of a TensorFlow graph"),
     "tensorflow.StrategyBase": refuse("a distribution strategy"),

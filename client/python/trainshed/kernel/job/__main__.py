@@ -1,4 +1,5 @@
-"""The job's command."""
+"""The job's command. Its arguments are the lease in seconds, whether its folder is an upload, and
+the notebook's key, which is there for a later proxy to find it by."""
 
 import importlib.util
 import os
@@ -15,7 +16,10 @@ def main() -> None:
     # Only now, since ZeroMQ comes with ipykernel.
     from trainshed.kernel.job.agent import Agent
 
-    Agent(Path(os.environ["TRAINSHED_CHANNEL"]), Path(os.environ["TRAINSHED_CHECKPOINT_DIR"])).run()
+    channel, checkpoints = (
+        Path(os.environ[f"TRAINSHED_{name}"]) for name in ("CHANNEL", "CHECKPOINT_DIR")
+    )
+    Agent(channel, checkpoints, lease=float(sys.argv[1]), is_upload=sys.argv[2] == "upload").run()
 
 
 if __name__ == "__main__":

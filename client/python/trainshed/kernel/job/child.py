@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import zmq
@@ -23,12 +24,13 @@ _PORTS = {"shell": 1, "control": 2, "stdin": 3, "iopub": 4, "hb": 5}
 
 
 class Child:
-    def __init__(self, settings: Note, scratch: Path) -> None:
-        """Starts the kernel. `scratch` is made anew for its sockets."""
+    def __init__(self, session: str, scratch: Path, hash_seed: int, *, spare: bool = False) -> None:
+        """Starts a kernel, which waits for `begin`. `scratch` is made anew for its sockets."""
+        self.is_spare = spare
         shutil.rmtree(scratch, ignore_errors=True)
         scratch.mkdir(mode=0o700)
         # Both processes have the folder under this number, which makes a short address.
-        folder = os.open(scratch, os.O_PATH)
+        self._folder = folder = os.open(scratch, os.O_PATH)
         self._address = f"/proc/self/fd/{folder}/socket"
         # No key: only the owner can enter the folder.
         connection = {"transport": "ipc", "ip": self._address, "key": ""}
@@ -44,14 +46,26 @@ class Child:
         }
         rings = {name: _nameless_file(scratch) for name in STREAMS}
         self.last_words = {name: LastWords(ring) for name, ring in rings.items()}
+        # By topic, how much of the text that is also in those rings has come as messages.
+        self.relayed: Counter[bytes] = Counter()
         ours, theirs = socket.socketpair()
         self.notes = Notes(ours)
         given = {"notes": theirs.detach(), "stacks": self.outputs["stacks"].writer, **rings}
-        settings = settings | {"descriptors": given, "connection": str(scratch / "kernel.json")}
+        settings = {
+            "session": session,
+            "descriptors": given,
+            "connection": str(scratch / "kernel.json"),
+            "spare": spare,
+            # Where the kernel says what a spare should import.
+            "imports": str(scratch.with_name("kernel-imports")),
+            "own_hash_seed": "PYTHONHASHSEED" in os.environ,
+        }
         (scratch / "settings.json").write_text(json.dumps(settings))
 
         # The proxy's parent is none of this kernel's business.
         environment = {k: v for k, v in os.environ.items() if k != "JPY_PARENT_PID"}
+        # With the same in every life, sets and hashes of strings stay as they were.
+        environment.setdefault("PYTHONHASHSEED", str(hash_seed))
         self.process = subprocess.Popen(
             [sys.executable, Path(__file__).with_name("start.py"), scratch / "settings.json"],
             stdout=self.outputs["stdout"].writer,
@@ -66,9 +80,27 @@ class Child:
             os.close(descriptor)
         self.sockets: dict[Lane, zmq.Socket[bytes]] = {}
 
+    def begin(self, orders: Note) -> None:
+        """`orders` are the proxy's, on what to restore."""
+        self.notes.send("begin", orders=orders)
+
+    def close(self) -> None:
+        """Ends it, and all that it has started and not set apart."""
+        self.signal_all(signal.SIGKILL)
+        self.process.wait()
+        for end in self.sockets.values():
+            end.close(linger=0)
+        self.notes.socket.close()
+        for descriptor in (self._folder, *(output.reader for output in self.outputs.values())):
+            os.close(descriptor)
+
+    def signal_all(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, number)
+
     def connect(self) -> None:
         """Call once the kernel listens."""
-        context = zmq.Context()
+        context: zmq.Context[zmq.Socket[bytes]] = zmq.Context.instance()
         for lane in (Lane.STDIN, Lane.IOPUB, Lane.CONTROL, Lane.SHELL):
             end = context.socket(zmq.SUB if lane is Lane.IOPUB else zmq.DEALER)
             if lane is Lane.IOPUB:
@@ -82,8 +114,7 @@ class Child:
 
     def interrupt(self) -> None:
         self.savers.release()
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGINT)
+        self.signal_all(signal.SIGINT)
         # For a cell that awaits, ipykernel's handler leaves work for an event loop that is asleep.
         self.notes.stir()
 

@@ -1,99 +1,256 @@
 """When the kernel's variables are saved, and what is known about them afterwards."""
 
+import contextlib
+import contextvars
+import functools
+import io
+import os
 import shutil
 import sys
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from trainshed.kernel.job.notes import Notes
+from trainshed.kernel.job.shell_settings import ShellSettings
+from trainshed.kernel.link import Note
 from trainshed.kernel.messages import Json
-from trainshed.state import Snapshots, variables_of
+from trainshed.magic.line_magic import Kept, LineMagic
+from trainshed.state import Restored, Snapshots, inert, progress, variables_of
+from trainshed.state.errors import describe
+from trainshed.state.moments import Moments
+from trainshed.state.torch_rules import NO_GRAPH
+
+# What a sleep loses of these holds nobody's work.
+_HANDLES = ("an open file", "a widget", "a thread", "a lock that is held")
+_MOST_RETRIES = 3
 
 
 class Keeper:
-    """Use it from the main thread, apart from `note_change`."""
+    """Use it from the main thread, apart from `note_change`.
 
-    def __init__(self, shell: Any, folder: Path, notes: Notes) -> None:
+    `save_again` is called, from any thread, when a save has failed that may work now.
+    """
+
+    def __init__(
+        self, shell: Any, folder: Path, notes: Notes, save_again: Callable[[], None]
+    ) -> None:
         self._shell = shell
-        self._folder = folder
         self._notes = notes
-        self._snapshots = Snapshots(folder)
+        self._save_again = save_again
+        self._snapshots = Snapshots(folder / "snapshots", shell.user_ns, self._on_saved)
+        self._progress = folder / progress.FOLDER
+        self._shell_settings = ShellSettings(shell)
+        self._moments = Moments(self._snapshots.saver, self._save_progress)
+        self._magic = LineMagic.of(shell)
+        self._magic.describe_saving = self._describe
+        self._magic.try_again = self._try_again
+        self.surroundings = self._snapshots.saver.surroundings
+        self.names: list[str] = []
         self._changed = False
-        self._names: list[str] = []
-        self._error_told: str | None = None
+        # The code that has run since the last save. None if there may have been other code too.
+        self._ran: list[str] | None = None
+        # That of the latest cell. NumPy and `decimal` keep their options there.
+        self._context = contextvars.copy_context()
+        self._cell = 0
+        self._retries = 0
+        # What the newest snapshot lacks, as lines for the user, and those that they have seen.
+        self._unsaved: dict[str, str] = {}
+        self._told: set[object] = set()
 
-    def restore(self, leave_out: dict[str, str]) -> Json:
+    def restore(self, orders: Note) -> Json:
         """Returns the report that the proxy puts into words."""
-        report: Json = {"cell": None, "restored": [], "imports": [], "lost": {}, "problem": ""}
+        report: Json = {
+            "cell": None,
+            "restored": [],
+            "imports": [],
+            "lines": [],
+            "whole": True,
+            "problem": "",
+        }
+        if orders["fresh"]:
+            self.forget()
         try:
-            if (saved := self._snapshots.saved) is None:
-                return report
-            self._on_loading([])
-            # First, as they may put variables of their own in the namespace.
-            lost = self._load_extensions(saved.label["extensions"])
-            restored = self._snapshots.restore(self._shell.user_ns, leave_out, self._on_loading)
+            saved = self._snapshots.saved
+            restored = self._restore(saved.label, orders) if saved else Restored()
+            self._find_progress(saved.label if saved else {"cell": 0})
         except Exception as error:
-            return report | {"problem": f"{type(error).__name__}: {error}"}
-        self._names = restored.names
+            return report | {"problem": describe(error)}
+        self.names = restored.names
+        self._told = set(restored.changed)
+        lines = restored.differences()
+        if self._snapshots.unloaded:
+            lines.append("What could not be loaded stays saved. `%trainshed recover` tries again.")
+        new = [kept for kept in self._magic.kept if not saved or kept.cell > saved.label["cell"]]
         return report | {
-            "cell": restored.label["cell"],
+            "cell": saved and saved.label["cell"],
             "restored": restored.names,
-            "imports": [
-                name for name in restored.names if _is_import(self._shell.user_ns.get(name))
-            ],
-            "lost": lost | restored.lost,
+            "imports": [n for n in restored.names if _is_import(self._shell.user_ns.get(n))],
+            "lines": lines + [kept.offer() for kept in new[-1:]],
+            "whole": not new and not restored.differences(apart_from=NO_GRAPH),
         }
 
-    def forget(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+    def _restore(self, label: Json, orders: Note) -> Restored:
+        if orders["gives_up"]:
+            return self._snapshots.restore(all_left_out="the kernel died at each try")
+        self._on_loading([])
+        with contextlib.redirect_stdout(io.StringIO()):
+            lost = self._shell_settings.before_variables(label)
+        restored = self._snapshots.restore(orders["leave_out"], self._on_loading)
+        with contextlib.redirect_stdout(io.StringIO()):
+            restored.lost |= lost | self._shell_settings.after_variables()
+        return restored
 
-    def note_change(self) -> None:
-        self._changed = True
+    def _find_progress(self, label: Json) -> None:
+        for cell, folder in sorted(self._progress_folders().items()):
+            if (cell > label["cell"] or cell in label.get("kept", ())) and (
+                found := progress.find(folder)
+            ):
+                bring = functools.partial(
+                    progress.recover, folder, self._shell.user_ns, self.surroundings
+                )
+                self._magic.kept.append(Kept(cell, *found, bring))
+
+    def _progress_folders(self) -> dict[int, Path]:
+        return {int(folder.name): folder for folder in self._progress.glob("[0-9]*")}
+
+    def forget(self) -> None:
+        for folder in (self._snapshots.store.folder, self._progress):
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def before_cell(self, *, visible: bool) -> None:
+        self.save()
+        if not visible:
+            return
+        error = self._snapshots.error
+        if error and not self._snapshots.saver.should_retry and ("error", error) not in self._told:
+            self._told.add(("error", error))
+            print(f"trainshed: the variables could not be saved: {error}", file=sys.stderr)
+        if news := [line for name, line in self._unsaved.items() if name not in self._told]:
+            self._told |= self._unsaved.keys()
+            for line in (*news, "A crash would lose that. `%trainshed status` lists it all."):
+                print(f"trainshed: {line}", file=sys.stderr)
+        self._cell = self._shell.execution_count
+        self._moments.begin_cell()
+
+    def after_cell(self) -> None:
+        self._moments.end_cell()
+        self._snapshots.saver.end_cell()
+        self._context = contextvars.copy_context()
+
+    def note_change(self, code: str | None = None) -> None:
+        """`code` is what has run, if that is known."""
+        self._changed, self._retries = True, 0
+        source = None
+        with contextlib.suppress(Exception):
+            source = code and self._shell.transform_cell(code)
+        self._shell_settings.note(source or "")
+        self._ran = [*self._ran, source] if source and self._ran is not None else None
 
     def save(self) -> None:
         """Fixes the state, if it has changed. It may reach the disk later."""
         if not self._changed:
             return
-        self._changed = False
-        namespace = self._shell.user_ns
-        if (names := sorted(variables_of(namespace))) != self._names:
-            self._names = names
+        ran, self._ran, self._changed = self._ran, [], False
+        if (names := sorted(variables_of(self._shell.user_ns))) != self.names:
+            self.names = names
             self._notes.send("variables", names=names)
-        label = {
+        label = self._shell_settings.label() | {
             "cell": self._shell.execution_count - 1,
-            "extensions": sorted(self._shell.extension_manager.loaded),
+            "kept": [kept.cell for kept in self._magic.kept],
         }
-        self._snapshots.save(namespace, label)
-        if processes := self._snapshots.processes:
+        self._context.copy().run(self._snapshots.save, label, ran)
+        self._tell_of_savers()
+
+    def may_sleep(self, why: str) -> bool:
+        """Saves once more. `why` is "idle", "lease" or "shutdown", which asks the least."""
+        # A thread may have changed something since the last cell.
+        self.note_change()
+        self._finish_saving()
+        saved = self._snapshots.saved
+        if saved is None or self._snapshots.error:
+            return False
+        if why == "shutdown":
+            if not saved.names and not self._magic.kept:
+                self.forget()
+            return True
+        lacks = [
+            each for name, each in (saved.skipped | saved.partial).items() if name.isidentifier()
+        ]
+        if why == "lease":
+            lacks = [each for each in lacks if not _is_only_handles(each)]
+        if lacks or inert.threads_may_work(daemons=False):
+            return False
+        # No exit handler will run, so nothing else would write out their buffers.
+        for value in self._shell.user_ns.values():
+            if issubclass(type(value), io.IOBase):
+                with contextlib.suppress(Exception):
+                    value.flush()
+        return True
+
+    def _finish_saving(self) -> None:
+        self._snapshots.wait()
+        while self._changed:
+            self.save()
+            self._snapshots.wait()
+
+    def _save_progress(self, moment: str, seconds: float) -> None:
+        folder, store = self._progress / str(self._cell), self._snapshots.store
+        progress.save(self._snapshots.saver, folder, moment, seconds, store.lacking)
+        self._ran = None
+        self._tell_of_savers()
+
+    def _tell_of_savers(self) -> None:
+        if processes := self._snapshots.saver.processes:
             self._notes.send("saving", processes=processes)
 
-    def before_cell(self) -> None:
-        self.save()
-        if (error := self._snapshots.error) and error != self._error_told:
-            print(f"trainshed: the variables could not be saved: {error}", file=sys.stderr)
-        self._error_told = error
+    def _on_saved(self, label: Json, problem: str | None) -> None:
+        if problem:
+            if self._snapshots.saver.should_retry and self._retries < _MOST_RETRIES:
+                self._retries += 1
+                self._changed = True
+                self._save_again()
+            return
+        if saved := self._snapshots.saved:
+            lines = {
+                name: f"Not being saved: {name} ({why})" for name, why in saved.skipped.items()
+            }
+            self._unsaved = lines | {
+                n: f"Saved only in part: {n} ({why})" for n, why in saved.partial.items()
+            }
+        for cell, folder in self._progress_folders().items():
+            if cell <= label["cell"] and cell not in label["kept"]:
+                shutil.rmtree(folder, ignore_errors=True)
 
-    def all_is_safe(self) -> bool:
-        """Whether the kernel could exit now and lose nothing."""
-        # A thread may have changed something since the last cell.
-        self._changed = True
-        self.save()
+    def _describe(self) -> list[str]:
         self._snapshots.wait()
         saved = self._snapshots.saved
-        return saved is not None and not saved.skipped and not self._snapshots.error
+        state = (
+            f"Its variables are saved as they were after In[{saved.label['cell']}]."
+            if saved
+            else "Nothing has been saved yet."
+        )
+        lines = [f"This kernel is job {os.environ['TRAINSHED_JOB_ID']}. {state}"]
+        if error := self._snapshots.error:
+            lines.append(f"The latest save failed: {error}")
+        unloaded = self._snapshots.unloaded.items()
+        return [
+            *lines,
+            *self._unsaved.values(),
+            *(f"Saved, but not loaded: {name} ({why})" for name, why in unloaded),
+        ]
+
+    def _try_again(self) -> Restored | None:
+        return self._snapshots.try_again() if self._snapshots.unloaded else None
 
     def _on_loading(self, names: list[str]) -> None:
         self._notes.send("restoring", names=names)
 
-    def _load_extensions(self, extensions: list[str]) -> dict[str, str]:
-        lost = {}
-        for extension in extensions:
-            try:
-                self._shell.extension_manager.load_extension(extension)
-            except Exception as error:
-                lost[f"%load_ext {extension}"] = f"{type(error).__name__}: {error}"
-        return lost
+
+def _is_only_handles(fault: str) -> bool:
+    kinds = fault.removeprefix("it is ").removeprefix("it holds ")
+    return set(kinds.split(", and ")).issubset(_HANDLES)
 
 
 def _is_import(value: Any) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import faulthandler
 import json
 import os
+import random
 import socket
 import sys
 import threading
@@ -21,8 +22,11 @@ from trainshed.kernel.job.journal import Entry, Journal
 from trainshed.kernel.job.keeper import Keeper
 from trainshed.kernel.job.last_words import LastWords, topic_of
 from trainshed.kernel.job.notes import Notes
-from trainshed.kernel.link import Note
+from trainshed.kernel.job.standby import Standby
+from trainshed.kernel.link import ATTACH, KERNEL_FOLDER, Note
 from trainshed.kernel.messages import Json
+from trainshed.magic.line_magic import LineMagic, refuse
+from trainshed.state import warm
 
 # A widget's callback can change variables too, but a slider sends a message for each step.
 _SAVE_AFTER_COMM = 1.0
@@ -61,9 +65,20 @@ class Stream(OutStream):
 class Kernel(IPythonKernel):
     shell: Any
 
-    def take_over(self, settings: Note, folder: Path, notes: Notes) -> None:
-        """Carries on from the kernel's earlier lives."""
+    def take_over(
+        self, settings: Note, folder: Path, notes: Notes, spare: warm.Spare | None
+    ) -> None:
+        """Waits until it is wanted, and carries on from the kernel's earlier lives."""
         self._notes = notes
+        self._keeper = Keeper(self.shell, folder, notes, self._save_soon)
+        self._standby = Standby(Path(settings["imports"]), notes, self._keeper.surroundings)
+        orders = self._standby.wait_for_orders(spare)
+        # The notebook gets a folder of its own, which a callback may empty as it likes.
+        checkpoints = Path(orders["checkpoint_dir"] or folder.with_name("notebook")).absolute()
+        checkpoints.mkdir(parents=True, exist_ok=True)
+        self._keeper.surroundings.provide("TRAINSHED_CHECKPOINT_DIR", str(checkpoints))
+        self._code = ""
+        LineMagic.of(self.shell).commands |= {"attach": self._attach, "fetch": self._fetch}
         self._running_cells = 0
         # Held to save, and to change the count above, which subshells' threads do too.
         self._between_cells = threading.Lock()
@@ -76,14 +91,13 @@ class Kernel(IPythonKernel):
         self._interrupts = Interrupts(self.shell)
         self._comm_timer: object = None
         journal = Journal(folder / "cells.jsonl")
-        entries = journal.replay(self.shell, settings["next_count"])
+        if orders["fresh"]:
+            journal.clear()
+        entries = journal.replay(self.shell, orders["next_count"])
         notes.send("cells", names={entry.file: entry.name for entry in entries})
         # The running cell was interrupted while it was paused for memory.
         self._out_of_memory = False
-        self._keeper = Keeper(self.shell, folder / "snapshots", notes)
-        if not settings["restore"]:
-            self._keeper.forget()
-        self._report = self._keeper.restore(settings["leave_out"])
+        self._report = self._keeper.restore(orders)
         self._record_cells(journal)
         self._handle_comm_message = self.shell_handlers["comm_msg"]
         self.shell_handlers["comm_msg"] = self._on_comm_message
@@ -105,7 +119,30 @@ class Kernel(IPythonKernel):
     def start(self) -> None:
         super().start()
         self.io_loop.add_handler(self._notes.socket, self._on_notes, self.io_loop.READ)
-        self._notes.send("ready", report=self._report)
+        count = self.shell.execution_count
+        self._notes.send(
+            "ready", report=self._report, next_count=count, variables=self._keeper.names
+        )
+        self.io_loop.call_later(_SAVE_AFTER_COMM, self._standby.tell_of_imports)
+
+    @property
+    def banner(self) -> str:  # type: ignore[override]
+        # IPython draws a tip for it, which must not move the user's seeded numbers on.
+        state = random.getstate()
+        try:
+            return str(self.shell.banner)
+        finally:
+            random.setstate(state)
+
+    def _attach(self, words: list[str]) -> list[str]:
+        """The proxy has done it by now, and has said what came of it."""
+        if not ATTACH.fullmatch(self._code):
+            refuse("put `%trainshed attach ID` in a cell by itself; `trainshed list` has the IDs")
+        return []
+
+    def _fetch(self, patterns: list[str]) -> list[str]:
+        self._notes.send("fetch", patterns=patterns)
+        return []
 
     def should_handle(self, stream: Any, msg: Json, idents: Any) -> bool:
         if in_main_thread():
@@ -136,8 +173,9 @@ class Kernel(IPythonKernel):
     ) -> Json:
         count = self.shell.execution_count
         with self._between_cells:
-            if in_main_thread() and not self._running_cells:
-                self._keeper.before_cell()
+            if is_main := in_main_thread() and not self._running_cells:
+                self._code = code
+                self._keeper.before_cell(visible=store_history and not silent)
             self._running_cells += 1
         self._notes.send("running")
         try:
@@ -147,6 +185,8 @@ class Kernel(IPythonKernel):
                 )
             finally:
                 self._interrupts.leave_code()
+                if is_main:
+                    self._keeper.after_cell()
         except KeyboardInterrupt:
             if store_history and not silent and self.shell.execution_count == count:
                 self.shell.history_manager.store_inputs(count, code)
@@ -161,9 +201,12 @@ class Kernel(IPythonKernel):
         # Saving takes memory, and what is left must go to the cell that frees some.
         out_of_memory, self._out_of_memory = self._out_of_memory, False
         if code.strip() and not out_of_memory:
-            self._keeper.note_change()
-            self.io_loop.add_callback(self._save_if_idle)
+            self._keeper.note_change(code)
+            self._save_soon()
         return reply
+
+    def _save_soon(self) -> None:
+        self.io_loop.add_callback(self._save_if_idle)
 
     def do_history(self, hist_access_type: str, *args: Any, **options: Any) -> Any:
         reply = super().do_history(hist_access_type, *args, **options)
@@ -198,6 +241,7 @@ class Kernel(IPythonKernel):
                 with contextlib.suppress(Exception):
                     sys.stdout.flush()
                 self._keeper.save()
+                self._standby.tell_of_imports()
 
     def _on_notes(self, *_: object) -> None:
         for note in self._notes.receive():
@@ -205,11 +249,14 @@ class Kernel(IPythonKernel):
                 self._out_of_memory = self._running_cells > 0
             if note["kind"] != "doze":
                 continue
-            if not self._running_cells and self._keeper.all_is_safe():
+            if self._running_cells or not self._keeper.may_sleep(note["why"]):
+                self._notes.send("awake")
+            elif note["why"] == "shutdown":
+                self._notes.send("saved")
+            else:
                 self._notes.send("retiring")
                 # No exit handlers: they would delete temporary files that variables still name.
                 os._exit(0)
-            self._notes.send("awake")
         if self._notes.closed:
             os._exit(1)
 
@@ -222,17 +269,16 @@ def _taken(options: Json) -> Json:
 
 def main() -> None:
     settings = json.loads(Path(sys.argv.pop()).read_text())
+    spare = warm.Spare() if settings["spare"] else None
+    if not settings["own_hash_seed"]:
+        del os.environ["PYTHONHASHSEED"]
     descriptors = settings["descriptors"]
     for descriptor in descriptors.values():
         os.set_inheritable(descriptor, False)
     faulthandler.enable(descriptors["stacks"])
 
-    checkpoints = Path(os.environ["TRAINSHED_CHECKPOINT_DIR"])
-    # The notebook gets a folder of its own, which a callback may empty as it likes.
-    users_checkpoints = Path(settings["checkpoint_dir"] or checkpoints / "notebook").absolute()
-    for folder in (checkpoints / "kernel", users_checkpoints):
-        folder.mkdir(parents=True, exist_ok=True)
-    os.environ["TRAINSHED_CHECKPOINT_DIR"] = str(users_checkpoints)
+    folder = Path(os.environ["TRAINSHED_CHECKPOINT_DIR"], KERNEL_FOLDER)
+    folder.mkdir(parents=True, exist_ok=True)
 
     config = Config()
     config.Session.session = settings["session"]
@@ -249,5 +295,5 @@ def main() -> None:
     # While the agent cannot take output, it waits here instead of being dropped.
     app.iopub_thread.schedule(lambda: app.iopub_thread.socket.setsockopt(zmq.XPUB_NODROP, 1))
     notes = Notes(socket.socket(fileno=descriptors["notes"]))
-    app.kernel.take_over(settings, checkpoints / "kernel", notes)
+    app.kernel.take_over(settings, folder, notes, spare)
     app.start()

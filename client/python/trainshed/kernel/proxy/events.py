@@ -32,15 +32,30 @@ class Ended:
     summary: str
     advice: str = ""
     evidence: tuple[str, ...] = ()
-    # The job is gone too, and with it the saved variables.
+    # The job is over too, and the next will start empty.
     final: bool = False
+    # If so, the job that still has the saved variables, if one does.
+    kept_by: str = ""
 
 
 @dataclass(frozen=True)
 class JobGone:
-    """The job has ended between two lives, and the saved variables with it."""
+    """The job has ended between two lives, and the next will start empty."""
 
     summary: str
+    kept_by: str
+
+
+@dataclass(frozen=True)
+class Leaving:
+    """The kernel's job is being ended, for the one that `attach` named. `Attached` follows."""
+
+
+@dataclass(frozen=True)
+class Attached:
+    """The next life will be that job's, unless there is a `refusal`."""
+
+    refusal: str = ""
 
 
 @dataclass(frozen=True)
@@ -48,4 +63,4 @@ class Notice:
     text: str
 
 
-Event = Waiting | Connected | Received | Ended | JobGone | Notice
+Event = Waiting | Connected | Received | Ended | JobGone | Leaving | Attached | Notice

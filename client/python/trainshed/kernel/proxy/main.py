@@ -37,8 +37,14 @@ class Proxy:
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._doorbell, self._bell_push = socket.socketpair()
         self._bell_push.setblocking(False)
-        self._lives = Lives(flags, self._post)
-        self._router = Router(self._front_end, self._lives, flags)
+        # The proxy after a Restart has the same connection file, and finds this beside it.
+        self._restart_note = connection_file.with_suffix(".restart")
+        restarted = None
+        with contextlib.suppress(OSError):
+            restarted = self._restart_note.read_text()
+            self._restart_note.unlink()
+        self._lives = Lives(flags, self._post, restarted)
+        self._router = Router(self._front_end, self._lives, flags, fresh=restarted is not None)
         self._signals: list[int] = []
         signal.set_wakeup_fd(self._bell_push.fileno(), warn_on_full_buffer=False)
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -48,11 +54,16 @@ class Proxy:
         while not self._router.finished and not self._parent.gone():
             self._step()
         self._router.close()
+        if self._router.restarts:
+            with contextlib.suppress(OSError):
+                self._restart_note.write_text(self._lives.job_with_files)
         limit = time.monotonic() + _KERNEL_EXIT_PATIENCE
-        while self._router.connected and time.monotonic() < limit:
+        while self._router.worth_waiting_for and time.monotonic() < limit:
             self._router.advance()
             self._step()
-        self._lives.close(_CLEAN_UP_PATIENCE)
+        self._lives.close(
+            _CLEAN_UP_PATIENCE, restart=self._router.restarts, at_work=self._router.at_work
+        )
         self._front_end.close()
 
     def _post(self, event: Event) -> None:

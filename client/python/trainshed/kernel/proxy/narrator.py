@@ -43,8 +43,9 @@ class Narrator:
         if not self.blocked:
             return
         cell = self._requests.running or self._requests.first_held_cell
-        if cell is None or cell.silent:
+        if cell is None or cell.message.is_hidden:
             return
+        self.catch_up(cell)
         # The figures in a reason change all the time.
         gist = (cell.message.id, re.sub(r"[\d.]+", "", self._wait_reason))
         if gist != self._last_wait_told:
@@ -54,9 +55,20 @@ class Narrator:
     def tell_next_cell(self, lines: Sequence[str]) -> None:
         self._for_next_cell += [line for line in lines if line not in self._for_next_cell]
 
+    def drop(self, words: str) -> None:
+        """Takes back what the next cell was to be told with those words in it."""
+        self._for_next_cell = [line for line in self._for_next_cell if words not in line]
+
+    def tell_soon(self, line: str) -> None:
+        """To the running cell, or else to the next."""
+        if (cell := self._requests.running) and not cell.message.is_hidden:
+            self._requests.tell(cell, wording.notice([line]))
+        else:
+            self.tell_next_cell([line])
+
     def catch_up(self, cell: Request) -> None:
         """Says what has happened since the last cell."""
-        if cell.silent:
+        if cell.message.is_hidden:
             return
         if self._last_update:
             # Again, for clients such as nbclient that hear only what the current cell causes.

@@ -138,6 +138,14 @@ class Requests:
                     then()
         self._finish(request, content)
 
+    def hold_sent(self) -> None:
+        """The kernel went to sleep without having seen them."""
+        for request in reversed(list(self._sent.values())):
+            self._forget(request)
+            if not request.replied:
+                self.next_count = request.count or self.next_count
+                self.held.appendleft(request)
+
     def fail_sent(self, error: Json, then: Callable[[], None]) -> None:
         """The kernel is dead: ends all that it had been given."""
         for request in list(self._sent.values()):

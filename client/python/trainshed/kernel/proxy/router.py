@@ -1,33 +1,41 @@
 """Decides what becomes of each message, through the kernel's lives and between them."""
 
 import enum
+import os
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from trainshed.kernel.flags import Flags
-from trainshed.kernel.link import Lane, Link, Note
+from trainshed.kernel.link import ATTACH, Lane, Link, Note
 from trainshed.kernel.messages import Json, Message
-from trainshed.kernel.proxy import stand_in, wording
+from trainshed.kernel.proxy import earlier, stand_in, wording
 from trainshed.kernel.proxy.events import (
+    Attached,
     Connected,
     Ended,
     Event,
     JobGone,
+    Leaving,
     Notice,
     Received,
     Waiting,
 )
+from trainshed.kernel.proxy.files import Files
 from trainshed.kernel.proxy.front_end import FrontEnd
 from trainshed.kernel.proxy.lives import Lives
 from trainshed.kernel.proxy.narrator import Narrator
 from trainshed.kernel.proxy.requests import Request, Requests
+from trainshed.units import list_of
 
 # How long the first kernel_info_request waits for the real kernel's answer.
 _INFO_PATIENCE = 3.0
 # After this many deaths while restoring that no variable is to blame for, the kernel starts empty.
 _MOST_RESTORES = 3
 _CAUSES_FROM_OUTSIDE = ("killed", "worker_lost")
+# Jupyter interrupts a kernel just before it shuts it down, and that must not end a running cell.
+_INTERRUPT_DELAY = 0.1
 _MOST_HELD = 10_000
 _WAKING_REQUESTS = ("complete_request", "inspect_request", "debug_request")
 
@@ -50,6 +58,9 @@ class Phase(enum.Enum):
 class _Life:
     link: Link = field(default_factory=Link)
     send: Callable[[bytes], None] | None = None
+    files: Files | None = None
+    # The kernel is gone, and the attempt is about to end.
+    exited: bool = False
     comms: set[str] = field(default_factory=set)
     subshells: set[str] = field(default_factory=set)
     ran_code: bool = False
@@ -60,7 +71,8 @@ class _Life:
 class Router:
     """Call `advance` after each batch of the other calls, and a few times a second."""
 
-    def __init__(self, front_end: FrontEnd, lives: Lives, flags: Flags) -> None:
+    def __init__(self, front_end: FrontEnd, lives: Lives, flags: Flags, *, fresh: bool) -> None:
+        """With `fresh` the first kernel starts empty, whatever its job holds."""
         self._front_end = front_end
         self._lives = lives
         self._idle_timeout = flags.idle_timeout
@@ -79,7 +91,22 @@ class Router:
         # What a loss would cost: the last cell that finished, and the variables after it.
         self._last_cell: int | None = None
         self._variables: list[str] = []
+        self._fresh = fresh
+        # The cell that has asked to attach to a job, until that job's kernel has been given it.
+        self._attach_cell: Request | None = None
+        self._choosing_job = self._leaving = self._attaching = False
+        self._interrupt_time: float | None = None
+        self._folder = Path(os.getcwd())
+        self._left_out = [
+            earlier.notebook_name(),
+            *(name for _, name in flags.job.get("mount", ())),
+        ]
+        self._brought: set[str] = set()
+        # The cell whose edits have been sent, and an idle that waits for its cell's files.
+        self._cell_with_edits: Request | None = None
+        self._held_idle: Message | None = None
         self.finished = False
+        self.restarts = False
         self._start()
 
     @property
@@ -89,11 +116,21 @@ class Router:
 
     @property
     def hurried(self) -> bool:
-        return self._life.link.owes_ack
+        return self._life.link.owes_ack or self._interrupt_time is not None
 
     @property
-    def connected(self) -> bool:
-        return self._life.send is not None
+    def at_work(self) -> bool:
+        """Whether a kernel may be alive that has variables."""
+        return (
+            self._phase in (Phase.READY, Phase.DOZING, Phase.RETIRING, Phase.DEAD)
+            and not self._life.exited
+        )
+
+    @property
+    def worth_waiting_for(self) -> bool:
+        """After `close`: whether the kernel is about to exit, or has yet to hear of it."""
+        life, goes_on = self._life, self._requests.running and not self.restarts
+        return life.send is not None and not (goes_on and life.link.delivered)
 
     def from_front_end(self, lane: Lane, message: Message) -> None:
         self._leave_dead_subshell(message)
@@ -112,17 +149,18 @@ class Router:
             self._requests.held.append(Request(lane, message))
 
     def interrupt(self) -> None:
-        if self._phase is Phase.READY:
-            self._life.link.send_note("interrupt", paused=self._lives.paused)
-            self._lives.let_answer()
+        if self._held_idle:
+            self._release_idle()  # Its files go on coming.
+        elif self._phase is Phase.READY and (self._requests.running or not self._requests.held):
+            self._interrupt_time = self._interrupt_time or time.monotonic() + _INTERRUPT_DELAY
         elif self._requests.running is None:
             text = "Interrupted while waiting for the kernel. The cell did not run."
             self._fail_held_cells(wording.error("KeyboardInterrupt", text))
 
     def close(self) -> None:
-        """Asks the kernel to exit. `connected` is false once it has."""
+        """Has the kernel forget its variables and exit, or else save them and exit when idle."""
         self.finished = True
-        self._life.link.send_note("close")
+        self._life.link.send_note("close" if self.restarts else "leave")
 
     def from_server(self, event: Event) -> None:
         match event:
@@ -134,18 +172,29 @@ class Router:
                 for frame in self._life.link.receive(data):
                     if frame.lane is Lane.NOTE:
                         self._on_note(frame.note)
+                    elif frame.lane is Lane.FILE and self._life.files:
+                        self._life.files.receive(frame)
                     else:
                         self._from_kernel(frame.lane, Message(frame.parts))
             case Ended():
                 self._on_ended(event)
-            case JobGone(summary):
+            case JobGone(summary, kept_by) if not self._leaving:
                 self._narrator.tell_next_cell([f"The kernel's job ended. {summary}"])
-                self._forget_variables()
+                self._forget_variables(kept_by)
+            case Leaving():
+                self._leaving = True
+            case Attached(refusal):
+                self._on_attached(refusal)
             case Notice(text):
                 self._narrator.tell_next_cell([text])
 
     def advance(self) -> None:
-        if not self.finished:
+        if self._life.files:
+            self._life.files.advance()
+        if self._held_idle and not (self._life.files and self._life.files.busy):
+            self._release_idle()
+        if not self.finished and not self._awaits_other_job():
+            self._pass_on_interrupt()
             if self._phase is Phase.READY:
                 self._send_requests()
                 self._doze_if_idle()
@@ -159,7 +208,60 @@ class Router:
         self._phase = Phase.STARTING
         # Until now the job was waiting only to be wanted.
         self._narrator.set_wait_reason("")
-        self._lives.wake()
+        if self._life.send:
+            self._order_kernel()
+        else:
+            self._lives.wake()
+
+    def _order_kernel(self) -> None:
+        self._life.link.send_note(
+            "start",
+            session=self._front_end.session,
+            next_count=None if self._attaching else self._requests.next_count,
+            attaches=self._attaching,
+            fresh=self._fresh,
+            gives_up=self._restore_deaths >= _MOST_RESTORES,
+            leave_out=self._deadly,
+            checkpoint_dir=self._checkpoint_dir,
+        )
+
+    def _pass_on_interrupt(self) -> None:
+        if self._interrupt_time and time.monotonic() >= self._interrupt_time:
+            self._interrupt_time = None
+            if self._phase is Phase.READY:
+                self._life.link.send_note("interrupt", paused=self._lives.paused)
+                self._lives.let_answer()
+
+    def _awaits_other_job(self) -> bool:
+        """Acts on a cell that asks to attach, which needs no kernel."""
+        cell = self._requests.first_held_cell
+        is_next = cell and cell is not self._attach_cell and not self._requests.running
+        if (
+            cell
+            and is_next
+            and not self._choosing_job
+            and (asked := ATTACH.fullmatch(cell.message.content["code"]))
+        ):
+            self._attach_cell, self._choosing_job = cell, True
+            self._requests.begin(cell)
+            self._lives.attach(asked[1])
+        return self._choosing_job
+
+    def _on_attached(self, refusal: str) -> None:
+        self._choosing_job = self._leaving = False
+        if refusal:
+            if self._requests.first_held_cell is self._attach_cell:
+                self._fail_held_cells(wording.error("CannotAttach", refusal))
+            return
+        self._narrator.drop("`%trainshed attach")
+        self._phase, self._attaching, self._fresh = Phase.ASLEEP, True, False
+        self._last_cell, self._variables = None, []
+        self._forget_variables("")
+
+    def _release_idle(self) -> None:
+        if self._held_idle:
+            self._requests.from_kernel(Lane.IOPUB, self._held_idle)
+        self._held_idle = None
 
     def _leave_dead_subshell(self, message: Message) -> None:
         """A front end sees no restart, so it keeps the subshells that an earlier life gave it."""
@@ -167,10 +269,19 @@ class Router:
             message.drop_from_header("subshell_id")
 
     def _send_requests(self) -> None:
+        files, cell = self._life.files, self._requests.first_held_cell
+        if files and cell and not self._requests.running and not cell.message.is_hidden:
+            if cell is not self._cell_with_edits:
+                self._cell_with_edits = cell
+                self._requests.begin(cell)
+                files.send_edits()
+            if files.sending:
+                return
         for request in self._requests.take_sendable():
             message = request.message
             if request.is_cell:
                 self._narrator.catch_up(request)
+                self._interrupt_time = None  # It was meant for the cell before.
             if request.lane is Lane.SHELL and message.type != "kernel_info_request":
                 self._last_use = time.monotonic()
             self._life.ran_code |= message.type == "execute_request"
@@ -211,13 +322,25 @@ class Router:
         )
 
     def _shut_down(self, lane: Lane, request: Message) -> None:
-        content = {"status": "ok", "restart": bool(request.content.get("restart"))}
+        self.restarts = bool(request.content.get("restart"))
+        content = {"status": "ok", "restart": self.restarts}
         self._front_end.answer(lane, request, content)
         self._front_end.publish("shutdown_reply", content, request)
         self.finished = True
 
     def _from_kernel(self, lane: Lane, message: Message) -> None:
-        running = self._requests.running
+        running, files = self._requests.running, self._life.files
+        # A kernel that was attached to has another proxy's, which would look like a restart.
+        message.set_session(self._front_end.session)
+        if (
+            message.status == "idle"
+            and running
+            and running.message.id == message.parent_id
+            and files
+            and files.busy
+        ):
+            self._held_idle = message
+            return
         if message.type == "execute_reply":
             if running and running.message.id == message.parent_id and running.count:
                 self._last_cell = running.count
@@ -242,14 +365,7 @@ class Router:
 
     def _on_connected(self, send: Callable[[bytes], None]) -> None:
         if self._life.send is None:
-            self._life.link.send_note(
-                "start",
-                session=self._front_end.session,
-                next_count=self._requests.next_count,
-                restore=self._restore_deaths < _MOST_RESTORES,
-                leave_out=self._deadly,
-                checkpoint_dir=self._checkpoint_dir,
-            )
+            self._order_kernel()
         self._life.send = send
         self._life.link.reconnect()
 
@@ -267,34 +383,64 @@ class Router:
                 self._last_use = time.monotonic()
             case "retiring":
                 self._phase = Phase.RETIRING
+            case "files":
+                self._on_files(note)
+            case "placed" if self._life.files:
+                self._life.files.on_placed(note)
+            case "fetch" if self._life.files:
+                self._life.files.fetch(note["patterns"])
+            case "fetch":
+                self._narrator.tell_soon("This kernel runs in place, so there is nothing to bring.")
+            case "died":
+                old = self._life
+                ended = Ended("native_crash", note["summary"], note["advice"], note["evidence"])
+                self._on_ended(ended, _Life(old.link, old.send, old.files))
             case "exited":
+                self._life.exited = True
                 if self._phase in (Phase.READY, Phase.DOZING):
                     self._phase = Phase.DEAD
                 # The agent waits for this before it lets the attempt end.
                 self._life.link.acknowledge()
+
+    def _on_files(self, note: Note) -> None:
+        life = self._life
+        life.files = life.files or Files(
+            life.link,
+            self._folder,
+            self._left_out,
+            self._lives.max_upload_bytes,
+            self._brought,
+            self._narrator.tell_soon,
+        )
+        life.files.on_report(note)
 
     def _on_ready(self, note: Note) -> None:
         self._phase = Phase.READY
         self._kernel_info = note["kernel_info"]
         self._last_use = time.monotonic()
         report = note["report"]
-        lines, whole = wording.recovery(report, self._last_cell)
-        if self._restore_deaths >= _MOST_RESTORES:
-            lines, whole = [wording.loss(self._variables)], False
+        if "alive" in report:
+            lines, whole = wording.attached_alive(note["variables"], busy=report["busy"]), True
+        else:
+            lines, whole = wording.recovery(report, self._last_cell)
         if self._recovering:
             self._narrator.end_recovery("Recovered.", lines, whole=whole)
-        elif not whole:
+        elif not whole or self._attaching:
             self._narrator.tell_next_cell(lines)
-        self._last_cell = report["cell"]
-        self._variables = report["restored"]
-        self._recovering = False
+        self._lives.note_ready()
+        self._requests.next_count = note["next_count"]
+        self._last_cell = report.get("cell")
+        self._variables = note["variables"]
+        self._recovering = self._attaching = self._fresh = False
         self._slept_by_choice = False
         self._restore_deaths = 0
         self._deadly = {}
 
-    def _on_ended(self, ended: Ended) -> None:
+    def _on_ended(self, ended: Ended, in_same_attempt: _Life | None = None) -> None:
+        self._release_idle()
         phase, life = self._phase, self._life
-        self._phase, self._life = Phase.ASLEEP, _Life()
+        self._phase, self._life = Phase.ASLEEP, in_same_attempt or _Life()
+        self._cell_with_edits = None
         self._narrator.set_wait_reason("")
         self._dead_subshells |= life.subshells
         for request in self._requests.held:
@@ -303,8 +449,12 @@ class Router:
             self._close_comm(comm_id, None)
         if self.finished:
             return
-        if phase is Phase.RETIRING:
+        if self._leaving:
+            self._requests.fail_sent(wording.error("KernelDied", "It was replaced."), lambda: None)
+            return
+        if phase in (Phase.RETIRING, Phase.ASLEEP):
             self._slept_by_choice = True
+            self._requests.hold_sent()
         elif phase is Phase.RESTORING and not ended.final:
             self._after_deadly_restore(ended, life.restoring)
         elif phase in (Phase.STARTING, Phase.RESTORING):
@@ -312,15 +462,15 @@ class Router:
         else:
             self._after_death(ended, life)
         if ended.final:
-            self._forget_variables()
+            self._forget_variables(ended.kept_by)
 
     def _after_death(self, ended: Ended, life: _Life) -> None:
         cell = self._requests.running
-        if cell is None or cell.replied or cell.silent:
+        if cell is None or cell.replied or cell.message.is_hidden:
             self._narrator.tell_next_cell([f"The kernel died. {wording.diagnosis(ended)}"])
 
         def show_recovery() -> None:
-            if cell and not ended.final:
+            if cell and not cell.message.is_hidden and not ended.final:
                 self._narrator.start_recovery(cell.message)
 
         self._requests.fail_sent(wording.death("KernelDied", ended), show_recovery)
@@ -334,7 +484,7 @@ class Router:
     def _after_deadly_restore(self, ended: Ended, variables: list[str]) -> None:
         if variables and ended.cause not in _CAUSES_FROM_OUTSIDE:
             self._deadly |= dict.fromkeys(variables, "restoring it killed the kernel")
-            what = f"Restoring {wording.names(variables)} killed the kernel."
+            what = f"Restoring {list_of(variables)} killed the kernel."
         else:
             self._restore_deaths += 1
             what = "The kernel died while its variables were being restored."
@@ -357,9 +507,9 @@ class Router:
             self._requests.fail(cell, error)
             self._requests.abort_cells()
 
-    def _forget_variables(self) -> None:
+    def _forget_variables(self, kept_by: str) -> None:
         if self._last_cell or self._variables:
-            self._narrator.tell_next_cell([wording.loss(self._variables)])
+            self._narrator.tell_next_cell([wording.loss(self._variables, kept_by)])
         self._last_cell = None
         self._recovering = False
         self._variables = []

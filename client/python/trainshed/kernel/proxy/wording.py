@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from trainshed.kernel.link import Note
 from trainshed.kernel.messages import Json
 from trainshed.kernel.proxy.events import Ended
-from trainshed.units import count_of
+from trainshed.units import count_of, list_of
 
-_MOST_NAMES = 12
 # Front ends break a longer line in the middle of a word.
 _WIDTH = 88
 _BOLD_RED = "\x1b[1;31m"
@@ -37,40 +36,43 @@ def diagnosis(ended: Ended) -> str:
 
 
 def recovery(report: Note, last_cell: int | None) -> tuple[list[str], bool]:
-    """Says what a new kernel has, and whether that is all that the finished cells made."""
-    cell, lost, imports = report["cell"], report["lost"], report["imports"]
+    """Says what a new kernel has, and whether that is all that the notebook's cells made."""
+    cell, imports = report["cell"], report["imports"]
     restored = [name for name in report["restored"] if name not in imports]
     if report["problem"]:
         return [f"The variables could not be restored: {report['problem']}"], False
     if cell is None:
-        return ["The new kernel starts empty: no variables had been saved yet."], not last_cell
+        lines = ["The new kernel starts empty: no variables had been saved yet.", *report["lines"]]
+        return lines, report["whole"] and not last_cell
     moment = f"after In[{cell}]" if cell else "before the first cell"
     if restored or imports:
-        parts = [names(restored)] if restored else []
+        parts = [list_of(restored)] if restored else []
         parts += [count_of(len(imports), "import")] if imports else []
         lines = [
             f"Restored {', with '.join(parts)}, as {_it_or_they(report['restored'])} {moment}."
         ]
-    else:
+    elif report["whole"]:
         lines = [f"Went back to the state {moment}. There was no variable to restore."]
+    else:
+        lines = [f"Went back to the state {moment}. The new kernel starts empty."]
     behind = last_cell is not None and cell < last_cell
     if behind:
         cells = f"In[{cell + 1}] to " if cell + 1 != last_cell else ""
         lines.append(f"What {cells}In[{last_cell}] did had not been saved yet, and is lost.")
-    lines += [f"Not restored: {name} ({why})" for name, why in lost.items()]
-    return lines, not behind and not lost
+    return lines + report["lines"], report["whole"] and not behind
 
 
-def loss(variables: Sequence[str]) -> str:
-    gone = f" These variables are lost: {names(variables, 100)}." if variables else ""
-    return f"The new kernel starts empty.{gone}"
+def attached_alive(variables: Sequence[str], *, busy: bool) -> list[str]:
+    lines = [f"Attached to the running kernel, which has {list_of(variables) or 'no variables'}."]
+    return lines + ["A cell is still running there. Its output follows."] * busy
 
 
-def names(variables: Sequence[str], most: int = _MOST_NAMES) -> str:
-    shown = list(variables[:most])
-    if len(variables) > most:
-        shown.append(f"{len(variables) - most} more")
-    return " and ".join(filter(None, (", ".join(shown[:-1]), shown[-1])))
+def loss(variables: Sequence[str], kept_by: str) -> str:
+    if variables and kept_by:
+        offer = f" `%trainshed attach {kept_by}` brings back {list_of(variables)}."
+    else:
+        offer = f" These variables are lost: {list_of(variables, 100)}." if variables else ""
+    return f"The new kernel starts empty.{offer}"
 
 
 def notice(lines: Sequence[str]) -> str:
