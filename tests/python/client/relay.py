@@ -20,6 +20,7 @@ class Relay(grpc.GenericRpcHandler):
         self.on_request = {}
         self.on_response = {}
         self.bytes_sent = Counter()
+        self._calls = []
         self._home = os.open(home, os.O_PATH)
         self._upstream = grpc.insecure_channel(
             f"unix:/proc/self/fd/{self._home}/server.sock",
@@ -42,6 +43,12 @@ class Relay(grpc.GenericRpcHandler):
         self._upstream.close()
         os.close(self._home)
 
+    def cut_all(self):
+        """Ends the calls that are open, as a lost connection would."""
+        for call, cuts in self._calls:
+            cuts.append(CutError())
+            call.cancel()
+
     def service(self, details):
         return grpc.stream_stream_rpc_method_handler(
             lambda requests, context: self._pass_on(details.method, requests, context)
@@ -62,6 +69,7 @@ class Relay(grpc.GenericRpcHandler):
                 cuts.append(cut)
 
         call = self._upstream.stream_stream(path)(passed_requests())
+        self._calls.append((call, cuts))
         context.add_callback(call.cancel)
         try:
             for response in call:

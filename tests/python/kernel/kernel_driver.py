@@ -83,10 +83,10 @@ class Cell:
 
 
 class Notebook:
-    def __init__(self, shed, **options):
+    def __init__(self, shed, kernel_name="trainshed", **options):
         self.shed = shed
         specs = KernelSpecManager(kernel_dirs=[str(shed.home.parent / "jupyter/kernels")])
-        self.manager = KernelManager(kernel_name="trainshed", kernel_spec_manager=specs, **options)
+        self.manager = KernelManager(kernel_name=kernel_name, kernel_spec_manager=specs, **options)
         self.manager.start_kernel(env=jupyter_environment(shed), cwd=str(shed.workdir))
         self.client = self.manager.client()
         self.client.start_channels()

@@ -114,10 +114,10 @@ def test_an_idle_kernel_gives_its_memory_back_unless_a_variable_is_unsaved(open_
     notebook.shed.cli("cancel", job)
     wait_until(lambda: notebook.run("1").reply["status"] == "ok")
     told = "".join(m["content"].get("text", "") for m in notebook.published)
-    assert "These variables are lost: kept and os." in told
+    assert f"`%trainshed attach {job}` brings back kept and os." in told
 
 
-def test_a_cancelled_kernel_is_replaced_and_the_loss_is_told(open_notebook, gate):
+def test_a_cancelled_kernel_is_replaced_and_its_variables_are_offered(open_notebook, gate):
     notebook = open_notebook()
     notebook.ok("kept = 5")
     job = notebook.job_id
@@ -127,8 +127,10 @@ def test_a_cancelled_kernel_is_replaced_and_the_loss_is_told(open_notebook, gate
     assert re.match(r"KernelDied: .*cancel", notebook.finish(cell).error, re.IGNORECASE)
     after = notebook.run("'kept' in dir()")
     assert after.value == "False"
-    assert "These variables are lost: kept." in after.stderr
-    assert [other["id"] != job for other in notebook.shed.json("list")] == [True]
+    assert f"`%trainshed attach {job}` brings back kept." in after.stderr
+    assert "Restored kept" in notebook.ok(f"%trainshed attach {job}").stderr
+    assert notebook.run("kept").value == "5"
+    wait_until(lambda: job not in [other["id"] for other in notebook.shed.json("list")])
 
 
 def test_a_kernel_whose_proxy_is_gone_is_reclaimed_after_its_lease(open_notebook):
@@ -140,7 +142,7 @@ def test_a_kernel_whose_proxy_is_gone_is_reclaimed_after_its_lease(open_notebook
     assert not is_alive(kernel)
 
 
-def test_restart_empties_the_namespace_and_shutdown_leaves_nothing(open_notebook):
+def test_restart_empties_the_namespace_and_an_empty_kernel_leaves_nothing(open_notebook):
     notebook = open_notebook()
     shed = notebook.shed
     notebook.ok("import atexit; kept = 5; atexit.register(lambda: open('exited', 'w').close());")
@@ -164,7 +166,6 @@ def test_results_that_nobody_fetched_outlive_a_shutdown(open_notebook):
     os.kill(notebook.pid, signal.SIGTERM)
     wait_until(lambda: not notebook.manager.is_alive())
     assert shed.wait(job)["state"] == "cancelled"
-    assert not list(shed.home.rglob("snapshot-*"))
     shed.cli("fetch", job, "fetched")
     assert (shed.workdir / "fetched/model").read_text() == "w"
 

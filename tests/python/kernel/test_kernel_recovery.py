@@ -1,5 +1,6 @@
 """What happens when the real kernel dies."""
 
+import os
 import re
 import time
 
@@ -124,7 +125,9 @@ def test_a_restore_that_is_always_fatal_is_given_up(open_notebook):
     notebook.run(SEGFAULT)
     after = notebook.run("'kept' in dir()")
     assert after.value == "False"
-    assert "starts empty. These variables are lost: kept." in after.stderr
+    assert "starts empty.\ntrainshed: Not restored: kept" in after.stderr
+    assert "Restored kept." in notebook.ok("%trainshed recover").stdout
+    assert notebook.run("kept").value == "5"
 
 
 def test_only_a_silent_running_cell_is_a_hang(open_notebook):
@@ -209,3 +212,100 @@ def test_output_arrives_once_and_in_order_across_the_servers_death(open_notebook
     shed.start()
     assert "SIGSEGV" in notebook.finish(cell).error
     assert [line.split()[0] for line in cell.stdout.splitlines()] == [*map(str, range(3000)), "the"]
+
+
+def test_what_is_not_being_saved_is_told_once_and_never_to_a_hidden_request(open_notebook):
+    notebook = open_notebook()
+    notebook.ok("rows = (n for n in [1]); run = {'weights': [1], 'log': open('log', 'w')}")
+    assert notebook.run("pass", store_history=False).stderr == ""
+    told = notebook.ok("pass").stderr
+    assert "Not being saved: rows (it is a generator)" in told
+    assert "Saved only in part: run (it holds an open file)" in told
+    assert notebook.ok("pass").stderr == ""
+    status = notebook.ok("%trainshed status").stdout
+    assert re.search(r"job 1\..* after In\[3\]\.\n.*rows.*\n.*run", status)
+
+    notebook.run(SEGFAULT)
+    hidden = notebook.run("pass", store_history=False)
+    assert (hidden.stderr, hidden.recovery) == ("", "")
+    after = notebook.run("run['weights']")
+    assert after.value == "[1]"
+    assert "Changed: run (it is without an open file)" in after.stderr
+    assert "stayed in another process" in notebook.run("run['log'].write('x')").error
+    assert "takes one of these" in notebook.run("%trainshed stats").stderr
+    assert "nothing to recover" in notebook.run("%trainshed recover").stderr
+
+
+def test_ipythons_own_state_comes_back(open_notebook):
+    notebook = open_notebook()
+    source = notebook.shed.workdir / "lib.py"
+    source.write_text("def f(): return 1")
+    notebook.ok("""
+        %load_ext autoreload
+        %autoreload 2
+        %precision 2
+        import lib, random, numpy as np
+        from IPython.core.magic import Magics, line_magic, magics_class, register_cell_magic
+        @register_cell_magic
+        def shout(line, cell): return cell.upper()
+        @magics_class
+        class Counting(Magics):
+            count = 0
+            @line_magic
+            def tally(self, line):
+                self.count += 1
+                return self.count
+        get_ipython().register_magics(Counting)
+        random.seed(0); np.seterr(all="raise"); words = {str(n) for n in range(4)}
+    """)
+    before = notebook.run("%tally\nhash('text')").value
+    dead = notebook.run(SEGFAULT)
+    notebook.wait_until(lambda: dead.recovery)
+    assert "Not restored" not in dead.recovery
+    notebook.ask(notebook.client.kernel_info())
+    source.write_text("def f(): return 22")
+    os.utime(source, (time.time() + 5,) * 2)
+    assert notebook.run("lib.f(), np.geterr()['over']").value == "(22, 'raise')"
+    assert notebook.run("random.random()").value == "0.84"
+    assert notebook.run("%tally").value == "2"
+    assert notebook.run("%%shout\nhi").value == "'HI\\n'"
+    assert notebook.run("hash('text')").value == before
+
+
+def test_what_a_librarys_setter_did_comes_back_or_is_listed(open_notebook):
+    notebook = open_notebook()
+    packages = notebook.shed.workdir / "site-packages"
+    packages.mkdir()
+    (packages / "vendor.py").write_text(
+        "import types\n_level, _table, _deep = 0, {}, types.SimpleNamespace(on=False)\n"
+        "def set_level(level):\n    global _level\n    _level = level\n"
+        "def register(name, f): _table[name] = f\n"
+        "def enable_depth(): _deep.on = True\n"
+    )
+    (notebook.shed.workdir / "mine.py").write_text("def f(): return 1")
+    notebook.ok(f"""
+        import sys; sys.path.append({str(packages)!r})
+        import mine, vendor
+        vendor.set_level(3); vendor.register("twice", lambda n: 2 * n); vendor.enable_depth()
+    """)
+    (notebook.shed.workdir / "mine.py").write_text("def f(): return 22")
+    notebook.run(SEGFAULT)
+    after = notebook.run("vendor._level, vendor._table['twice'](4)")
+    assert after.value == "(3, 8)"
+    assert "Not restored: what vendor.enable_depth() did" in after.stderr
+    assert "Changed: the module mine (it has been edited" in after.stderr
+
+
+@pytest.mark.release_only
+def test_a_save_is_never_what_runs_out_of_memory(open_notebook):
+    notebook = open_notebook("--memory", "400M")
+    rows = "[{{'id': n, 'text': f'row {{n}}', 'tokens': [n, n + 1]}} for n in range({})]"
+    notebook.ok(f"kept = 5; rows = {rows.format(300_000)}")
+    assert "Not being saved" not in notebook.ok("%trainshed status").stdout
+    notebook.ok(f"rows += {rows.format(350_000)}")
+    assert "rows (too little memory is left" in notebook.ok("%trainshed status").stdout
+    assert notebook.run("len(rows)").value == "650000"
+    assert len(notebook.shed.status(notebook.job_id)["attempts"]) == 1
+    notebook.ok("del rows[1000:]")
+    notebook.run(SEGFAULT)
+    assert notebook.run("kept, len(rows)").value == "(5, 1000)"

@@ -38,14 +38,14 @@ class Outcome:
 
 
 class MagicNotebook:
-    def __init__(self, shed):
+    def __init__(self, shed, **variables):
         self.shed = shed
         self.manager = KernelManager(
             transport="ipc",
             ip=str(shed.workdir.parent / "k"),
             connection_file=str(shed.workdir.parent / "kernel.json"),
         )
-        self.manager.start_kernel(env=jupyter_environment(shed), cwd=str(shed.workdir))
+        self.manager.start_kernel(env=jupyter_environment(shed) | variables, cwd=str(shed.workdir))
         self._client = self.manager.blocking_client()
         self._client.start_channels()
         self._client.wait_for_ready(TIMEOUT)

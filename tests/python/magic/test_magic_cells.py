@@ -129,7 +129,7 @@ def test_what_cannot_be_run_is_named_before_any_job_queues(notebook):
     before = len(jobs(notebook))
     error = notebook.failing_job("note(); print(config, next(numbers))").error
     assert "`log` cannot travel: it is an open file" in error
-    assert "`config` cannot travel: it holds a _thread.lock" in error
+    assert "`config`" not in error
     assert "`numbers` cannot travel: it is a generator" in error
     assert "--memory" in notebook.failing_job("1", "--memory 4").error
     assert "--colour" in notebook.failing_job("1", "--colour red").error

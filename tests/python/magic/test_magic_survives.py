@@ -71,10 +71,10 @@ def test_keras_changes_are_found_by_content(notebook):
         model.fit(x[:8], y[:8], verbose=0); sys.earlier = model
         other = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
         def poke(): other.weights[1].value[1].assign(3)
-        dataset = tf.data.Dataset.from_tensor_slices((x, y))
+        batches = iter(tf.data.Dataset.from_tensor_slices((x, y)))
     """)
-    refusal = notebook.failing_job("model.fit(dataset)").error
-    assert "`dataset` cannot travel: it is a tf.data set" in refusal
+    refusal = notebook.failing_job("next(batches)").error
+    assert "`batches` cannot travel: it is a tf.data iterator" in refusal
     notebook.job("predicted = model.predict(x[:4], verbose=0); poke()\nmodel")
     notebook.run("assert model is sys.earlier and other.get_weights()[1].tolist() == [0, 3]")
 

@@ -201,7 +201,10 @@ as_array[3001] = 7; poke(); dense = sparse.to_dense()
 assert torch.get_default_dtype() == torch.float64 and isinstance(model, Net)
 assert optimizer.param_groups[0]["params"][0] is model.a.weight is model.b.weight
 assert scheduler.optimizer is optimizer and models["best"] is model
-assert model.a.weight.grad is not None and not loss.requires_grad
+assert model.a.weight.grad is not None and loss.requires_grad
+try: (loss * model.a.weight).sum().backward()
+except RuntimeError as error: assert "computed in another process" in str(error)
+else: assert False, "a gradient left out the loss's share"
 train(model, optimizer, scheduler)
 assert torch.equal(weights["a.weight"], model.a.weight)
 reference = build(); train(*reference); train(*reference)
@@ -276,6 +279,159 @@ assert all(map(np.array_equal, reference.get_weights(), model.get_weights()))
 """,
 )
 
+OWN_MODULE = Trap(
+    """
+import pathlib, sys
+pathlib.Path("trap_config.py").write_text('''
+import threading
+rate, doomed, table, untouched, lock = 0.1, 1, {"a": 1}, [0], threading.Lock()
+class Settings:
+    size = 1
+    def twice(self): return 2 * self.size
+def set_rate(new):
+    global rate
+    rate = new
+''')
+sys.path.insert(0, str(pathlib.Path.cwd()))
+import trap_config
+from trap_config import Settings, untouched
+trap_config.table["b"] = 2; Settings.size = 5; del trap_config.doomed
+Settings.thrice = lambda self: 3 * self.size
+""",
+    """
+assert trap_config.table == {"a": 1, "b": 2} and Settings().thrice() == 15
+assert not hasattr(trap_config, "doomed") and untouched is trap_config.untouched
+trap_config.set_rate(0.5); trap_config.table["c"] = 3; Settings.size = 6
+""",
+    """
+assert trap_config.rate == 0.5 and trap_config.table == {"a": 1, "b": 2, "c": 3}
+assert (Settings().twice(), Settings().thrice()) == (12, 18) and not hasattr(trap_config, "doomed")
+assert untouched is trap_config.untouched and trap_config.lock.acquire(blocking=False)
+""",
+)
+
+OPTIONS = Trap(
+    """
+import decimal, logging, sys, warnings, numpy as np, pandas as pd, sklearn
+from PIL import ImageFile
+from sklearn.exceptions import ConvergenceWarning
+class Loud(logging.Formatter):
+    def format(self, record): return record.getMessage().upper()
+log = logging.getLogger("trap"); log.setLevel("DEBUG"); log.propagate = False
+handler = logging.FileHandler("trap.log", "w"); handler.setFormatter(Loud()); log.addHandler(handler)
+log.debug("one")
+warnings.filterwarnings("error", category=ConvergenceWarning)
+pd.options.display.float_format = lambda x: f"<{x}>"; np.seterr(divide="raise")
+decimal.getcontext().prec = 5; ImageFile.LOAD_TRUNCATED_IMAGES = True
+""",
+    """
+import logging
+logging.getLogger("trap").debug("two")
+assert "<1.5>" in repr(pd.DataFrame([1.5])) and np.geterr()["divide"] == "raise"
+assert ImageFile.LOAD_TRUNCATED_IMAGES and str(decimal.Decimal(1) / 3) == "0.33333"
+sklearn.set_config(transform_output="pandas"); np.set_printoptions(precision=2)
+pd.set_option("display.max_rows", 7); ImageFile.MAXBLOCK = 99
+""",
+    """
+log.debug("three")
+assert open("trap.log").read().split() == ["ONE", "TWO", "THREE"] and log.handlers == [handler]
+assert sklearn.get_config()["transform_output"] == "pandas" and str(np.ones(1) / 3) == "[0.33]"
+assert pd.options.display.max_rows == 7 and "<1.5>" in repr(pd.DataFrame([1.5]))
+assert ImageFile.LOAD_TRUNCATED_IMAGES and ImageFile.MAXBLOCK == 99
+assert np.geterr()["divide"] == "raise" and decimal.getcontext().prec == 5
+try: warnings.warn("slow", ConvergenceWarning)
+except ConvergenceWarning: pass
+else: assert False, "the filter is gone"
+np.seterr(divide="warn"); sklearn.set_config(transform_output="default"); log.handlers.clear()
+""",
+)
+
+JAX = Trap(
+    """
+import dataclasses, jax, jax.numpy as jnp
+jax.config.update("jax_enable_x64", True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass
+class Params:
+    weight: object
+    name: str = dataclasses.field(default="p", metadata={"static": True})
+class Pair:
+    def __init__(self, a, b): self.a, self.b = a, b
+jax.tree_util.register_pytree_node(Pair, lambda p: ((p.a, p.b), None), lambda _, both: Pair(*both))
+@jax.jit
+def double(tree): return jax.tree.map(lambda x: 2 * x, tree)
+state = Pair(Params(jnp.array([2**40 + 1])), jnp.asarray(1.5)); key = jax.random.key(3)
+""",
+    "state = double(state); key, _ = jax.random.split(key)",
+    """
+state = double(state)
+assert state.a.weight.tolist() == [2**42 + 4] and jnp.zeros(1).dtype == jnp.float64
+assert (state.b * jnp.ones(1, jnp.float16)).dtype == jnp.float16
+assert jax.tree_util.keystr(jax.tree.leaves_with_path(state.a)[0][0]) == ".weight"
+assert key == jax.random.split(jax.random.key(3))[0]
+""",
+)
+
+DATA_SETS = Trap(
+    """
+import keras, numpy as np, tensorflow as tf
+Dataset = tf.data.Dataset
+open("lines.txt", "w").write("a\\nb\\n")
+scale, offset = 2, tf.Variable(0)
+words = keras.layers.StringLookup(vocabulary=["b", "a"])
+def count():
+    yield from range(3)
+pairs = Dataset.from_tensor_slices(({"x": np.arange(6)}, np.arange(6.0)))
+sets = [
+    pairs.shuffle(6, 1, False).map(lambda x, y: x["x"] * scale, tf.data.AUTOTUNE).batch(2).prefetch(1),
+    Dataset.range(4, output_type=tf.int32).map(lambda n: n + offset).cache().repeat(2).skip(1),
+    tf.data.TextLineDataset("lines.txt").map(words).enumerate(),
+    Dataset.from_generator(count, output_signature=tf.TensorSpec((), tf.int32)).filter(lambda n: n > 0),
+    Dataset.range(3).map(lambda n: tf.py_function(lambda n: n * 5, [n], tf.int64)).take(2),
+    Dataset.range(1, 4).map(tf.range).padded_batch(2).unbatch(),
+    Dataset.range(5).window(2).flat_map(lambda window: window.batch(2)).with_options(tf.data.Options()),
+    Dataset.zip(Dataset.from_tensors(1).concatenate(Dataset.from_tensors(2)), Dataset.range(9)),
+    Dataset.range(2).interleave(lambda n: Dataset.range(n, 3), 2, num_parallel_calls=2).ragged_batch(2),
+]
+sets[0].class_names = ["cat"]; scale = 100
+def read(): return [str(tf.nest.map_structure(np.asarray, list(each))) for each in sets]
+""",
+    "offset.assign(10); expected = read(); sets.append(sets[0].unbatch().take(1))",
+    """
+assert read()[:-1] == expected and sets[0].class_names == ["cat"]
+assert sorted(map(int, sets[0].unbatch())) == [0, 2, 4, 6, 8, 10]
+assert list(map(int, sets[1]))[:3] == [11, 12, 13]
+""",
+)
+
+TORCH_PROGRAMS = Trap(
+    """
+import torch
+from torch import nn
+torch.backends.cudnn.benchmark = True
+def build():
+    torch.manual_seed(0)
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 4))
+    scripted = torch.jit.script(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    traced = torch.jit.trace(nn.Linear(4, 1), torch.ones(1, 4))
+    parts = [normed, nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)), scripted, traced]
+    whole = nn.Sequential(*parts)
+    return whole, torch.optim.Adam(whole.parameters(), 0.1), torch.Generator().manual_seed(1)
+def step(net, adam, source):
+    adam.zero_grad(); net(torch.randn(8, 4, generator=source)).square().mean().backward(); adam.step()
+state = build()
+""",
+    "assert torch.backends.cudnn.benchmark; step(*state); torch.set_printoptions(precision=1)",
+    """
+step(*state)
+reference = build(); step(*reference); step(*reference)
+assert all(map(torch.equal, state[0].state_dict().values(), reference[0].state_dict().values()))
+assert torch.backends.cudnn.benchmark and str(torch.ones(1) / 3) == "tensor([0.3])"
+nn.utils.parametrize.remove_parametrizations(state[0][0], "weight")
+assert type(state[0][0]) is nn.Linear
+""",
+)
+
 PLAIN = {
     "views": VIEWS,
     "write through a function": WRITE_THROUGH_A_FUNCTION,
@@ -285,5 +441,13 @@ PLAIN = {
     "seeds": SEEDS,
     "frames": FRAMES,
     "mapped file": MAPPED_FILE,
+    "own module": OWN_MODULE,
+    "options": OPTIONS,
 }
-FRAMEWORKS = {"torch": TORCH, "keras": KERAS}
+FRAMEWORKS = {
+    "torch": TORCH,
+    "keras": KERAS,
+    "jax": JAX,
+    "tf.data": DATA_SETS,
+    "torch programs": TORCH_PROGRAMS,
+}

@@ -21,6 +21,7 @@ snapshots = Snapshots(sys.argv[1], namespace, lambda *how: ended.append(how), {p
 def cell(source, label=None):
     name = f"cell-{{hash(source)}}"
     linecache.cache[name] = (len(source), None, source.splitlines(True), name)
+    namespace.setdefault("_ih", []).append(source)
     exec(compile(source, name, "exec"), namespace)
     if label:
         snapshots.save(label, [source])

@@ -30,19 +30,21 @@ def test_nothing_saved_restores_nothing(tmp_path):
     fresh_python.run(tmp_path, "assert snapshots.restore().label is snapshots.saved is None")
 
 
-def test_a_value_that_cannot_be_saved_costs_only_its_holders(tmp_path):
+def test_a_value_that_cannot_be_saved_costs_only_itself(tmp_path):
     fresh_python.run(
         tmp_path,
         """
         cell('''
         import threading
-        shared = [1]; holder = [shared, threading.Lock()]; everything = [globals()]
+        shared = [1]; holder = [shared, open(__import__("os").devnull)]
+        everything = [globals()]; numbers = (n for n in shared); lock = threading.Lock()
         class Fragile:
             def __reduce__(self): return int, ("x",)
         fragile = Fragile(); unwanted = []; alias = unwanted
         ''', 1)
         snapshots.wait()
-        assert set(snapshots.saved.skipped) == {"holder", "everything"}
+        assert set(snapshots.saved.skipped) == {"numbers", "everything"}
+        assert snapshots.saved.partial == {"holder": "it holds an open file"}
         """,
     )
     fresh_python.run(
@@ -50,10 +52,12 @@ def test_a_value_that_cannot_be_saved_costs_only_its_holders(tmp_path):
         """
         loading = []
         restored = snapshots.restore({"unwanted": "it crashed"}, loading.append)
-        assert restored.names == ["Fragile", "shared", "threading"], restored
-        assert "ValueError" in restored.lost["fragile"] and "lock" in restored.lost["holder"]
+        assert restored.names == ["Fragile", "holder", "lock", "shared", "threading"], restored
+        assert "ValueError" in restored.lost["fragile"] and "generator" in restored.lost["numbers"]
+        assert restored.changed == {"holder": ["is without an open file"]}
+        cell("assert holder[0] is shared and lock.acquire(blocking=False)")
         assert restored.lost["alias"] == "it crashed"
-        assert ["shared"] in loading and loading[-1] == []
+        assert ["shared", "holder"] in loading and loading[-1] == []
         """,
     )
 
@@ -189,3 +193,107 @@ def test_a_full_disk_is_reported_and_the_last_snapshot_stays(tmp_path):
         assert snapshots.error is None and snapshots.saved.label == 3
     """
     fresh_python.run(tmp_path, script, under=mount)
+
+
+def test_what_fails_to_load_stays_until_its_name_is_bound_again(tmp_path):
+    gate = tmp_path / "mended"
+    setup = f"""
+import os
+class Fragile:
+    def __reduce__(self): return os.listdir, ({str(gate)!r},)
+first, second = Fragile(), [Fragile()]
+"""
+    fresh_python.run(tmp_path / "s", f"cell({setup!r}, 1); snapshots.wait()")
+    for lost in (["first", "second"], ["first"]):
+        fresh_python.run(
+            tmp_path / "s",
+            f"""
+            assert sorted(snapshots.restore().lost) == {lost}
+            cell("second = 'anew'", 2); snapshots.wait()
+            """,
+        )
+    fresh_python.run(
+        tmp_path / "s",
+        f"""
+        import os
+        snapshots.restore(); os.mkdir({str(gate)!r})
+        assert snapshots.try_again().names == ["first"] and not snapshots.unloaded
+        cell("assert (first, second) == ([], 'anew')")
+        """,
+    )
+
+
+def test_a_thread_that_keeps_changing_a_dictionary_does_not_lose_it(tmp_path):
+    setup = """
+import itertools, threading, time
+class Yielding:
+    def __reduce__(self):
+        time.sleep(0.001)
+        return int, ()
+busy = {"slow": Yielding(), "weights": [1]}
+def fill():
+    for n in itertools.count():
+        busy[n] = n; time.sleep(0.0001)
+busy["thread"] = threading.Thread(target=fill, daemon=True); busy["thread"].start()
+"""
+    fresh_python.run(tmp_path, f"cell({setup!r}, 1); snapshots.wait()")
+    fresh_python.run(
+        tmp_path,
+        """
+        assert snapshots.restore().changed == {"busy": ["is without a thread"]}
+        cell("assert busy['weights'] == [1]")
+        """,
+    )
+
+
+def test_large_variables_go_on_sharing_with_small_ones_and_each_other(tmp_path):
+    setup = """
+class Row:
+    pass
+rows = [{"id": n, "text": str(n) * 9} for n in range(60_000)]; rows[30_000]["row"] = Row()
+later = rows[20_000:]; middle = rows[25_000]; apart = [1]
+"""
+    fresh_python.run(tmp_path, f"cell({setup!r}, 1); snapshots.wait()")
+    fresh_python.run(
+        tmp_path,
+        """
+        loading = []
+        snapshots.restore(on_loading=loading.append)
+        cell("assert middle is rows[25_000] is later[5000] and type(rows[30_000]['row']) is Row")
+        assert ["apart"] in loading
+        """,
+    )
+
+
+def test_shared_memory_that_the_sample_missed_is_saved_by_the_next_try(tmp_path):
+    setup = """
+import mmap, numpy as np
+rows = [[n] for n in range(200_000)]; rows[100_000] = np.frombuffer(mmap.mmap(-1, 1 << 20), int)
+"""
+    fresh_python.run(
+        tmp_path,
+        f"""
+        cell({setup!r}, 1); snapshots.wait()
+        assert snapshots.saved is None and snapshots.saver.should_retry
+        cell("rows[100_000][0] = 7", 2); cell("rows[100_000][0] = 8"); snapshots.wait()
+        """,
+    )
+    fresh_python.run(tmp_path, "snapshots.restore(); cell('assert rows[100_000][0] == 7')")
+
+
+def test_a_set_that_arrives_in_another_order_is_listed(tmp_path):
+    # The table has stayed large, where a new set's is small.
+    setup = """
+kept, moved = {1, 2, 3}, {"held": set(range(100))}
+for n in set(range(100)) - {7, 64}: moved["held"].remove(n)
+assert list(moved["held"]) == [7, 64]
+"""
+    fresh_python.run(tmp_path, f"cell({setup!r}, 1); snapshots.wait()")
+    fresh_python.run(
+        tmp_path,
+        """
+        assert snapshots.restore().differences() == [
+            "Changed: moved (it has a set whose items are now in another order)"
+        ]
+        """,
+    )

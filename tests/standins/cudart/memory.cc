@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <map>
@@ -11,6 +12,8 @@
 
 namespace trainshed::standins::cudart {
 namespace {
+
+std::atomic<size_t> bytes_read = 0;
 
 // The stand-in driver's addresses are beyond any that a process can map.
 bool IsOnGpu(const void* address) { return reinterpret_cast<uintptr_t>(address) >> 56 != 0; }
@@ -106,8 +109,14 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
   return cudaSuccess;
 }
 
+// No call of NVIDIA's: how much this process has copied from the GPU, for tests.
+size_t cudaStandInBytesRead() { return bytes_read; }
+
 cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind /*kind*/) {
-  if (!IsOnGpu(to) && IsOnGpu(from)) std::memset(to, 0, size);
+  if (!IsOnGpu(to) && IsOnGpu(from)) {
+    std::memset(to, 0, size);
+    bytes_read += size;
+  }
   if (!IsOnGpu(to) && !IsOnGpu(from)) std::memmove(to, from, size);
   return Enter();
 }

@@ -28,10 +28,11 @@ _HEADER = struct.Struct("!BQQIQ")
 NAME_BYTES = 16
 ASKING = bytes(NAME_BYTES)
 WELCOME, REFUSED = b"+", b"-"
-# In the job's checkpoint folder: all that the kernel keeps, and there what an attempt could not
-# deliver, under its number.
+# In the job's checkpoint folder: all that the kernel keeps. In that folder: what an attempt could
+# not deliver, under its number, and a mark that the snapshot holds no variable.
 KERNEL_FOLDER = "kernel"
 UNDELIVERED = "undelivered-"
+EMPTY = "snapshots/empty"
 # The proxy acts on a cell that is nothing but this.
 ATTACH = re.compile(r"(?:\s*#.*\n)*\s*%trainshed[ \t]+attach[ \t]+([^\s#]+)(?:\s*#.*)*\s*")
 

@@ -19,7 +19,7 @@ from trainshed.magic.shipment import Shipment
 from trainshed.magic.spares import Spares
 from trainshed.options import describe_flags, parse_flags
 from trainshed.records import JobStatus
-from trainshed.state import CannotTravel, functions
+from trainshed.state import CannotTravel, functions, library_settings, logging_rules
 from trainshed.state.environs import Environs
 
 # Without its kernel a job's results have nowhere to go. Over a network, it may only be asleep.
@@ -97,6 +97,7 @@ class _CellMagic:
             )
             relay = Relay(self._shell, job, self._token)
             status = relay.follow()
+            logging_rules.skip_to_ends(library_settings.loggers().values())
             try:
                 if status.state == "succeeded":
                     return _take_back(job, status, shipment)

@@ -15,12 +15,13 @@ _ITEMS_PER_CONTAINER = 200
 _MAX_OBJECTS = 20_000
 _OURS = ("trainshed", "trainshed_bootstrap", "cloudpickle")
 _SCALARS = (str, int, float, complex, bool, type(None))
+_STANDARD = os.path.join(sysconfig.get_path("stdlib"), "")
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def is_library_path(path: str) -> bool:
-    standard = os.path.join(sysconfig.get_path("stdlib"), "")
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(path.split(os.sep))
-    return is_installed or os.path.join(path, "").startswith(standard)
+    return is_installed or os.path.join(path, "").startswith(_STANDARD)
 
 
 def is_users_module(name: object) -> bool:

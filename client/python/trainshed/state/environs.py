@@ -79,16 +79,21 @@ def _register_magic(ipython: Any, kind: str, name: str, magic: object) -> None:
 
 
 def split_faults(inventory: Inventory) -> tuple[list[str], dict[str, str]]:
-    """Returns all names but those of outside state that cannot travel whole, and why it cannot.
-
-    A stand-in would make a module, or a logger, fail at every use.
-    """
+    """Returns all names but those of outside state that cannot travel, and why it cannot."""
     names, faults = [], {}
     for name, scan in inventory.scans.items():
-        if not (is_outside(scan.value) and scan.fault):
+        state = scan.value
+        if not (is_outside(state) and scan.fault):
             names.append(name)
-        elif not scan.value.perhaps_imported:
-            faults[name] = scan.fault.replace("it holds", "it is or holds")
+            continue
+        left = [each for each, _ in scan.pickler.left_behind.values()]
+        nothing_goes = scan.broken or any(each is state.args[-1] for each in left)
+        if state.as_imported or (nothing_goes and state.perhaps_imported):
+            continue
+        if state.goes_in_part and not nothing_goes:
+            names.append(name)
+        else:
+            faults[name] = scan.fault.replace("it holds", "it is" if nothing_goes else "it holds")
     return names, faults
 
 

@@ -35,6 +35,7 @@ class Traced:
         }
 
     def __call__(self, *args: Any) -> Any:
+        import tensorflow as tf
         from tensorflow.core.framework import function_pb2
         from tensorflow.python.data.util import structure
         from tensorflow.python.saved_model import function_deserialization
@@ -45,8 +46,16 @@ class Traced:
         function = function_deserialization.load_function_def_library(library)[self._name]
         takes, gives = self._structures
         inputs = structure.to_tensor_list(takes, args if type(takes) is tuple else args[0])
-        captured = [_handle_of(each) for each in self._captured]
-        return structure.from_compatible_tensor_list(gives, function._call_flat(inputs, captured))
+        function.add_to_graph(tf.compat.v1.get_default_graph())
+        stateful = function.function_def.signature.is_stateful
+        outputs = (tf.raw_ops.StatefulPartitionedCall if stateful else tf.raw_ops.PartitionedCall)(
+            args=[*inputs, *map(_handle_of, self._captured)],
+            Tout=structure.get_flat_tensor_types(gives),
+            f=function,
+        )
+        for output, shape in zip(outputs, structure.get_flat_tensor_shapes(gives), strict=True):
+            output.set_shape(shape)
+        return structure.from_compatible_tensor_list(gives, outputs)
 
     @staticmethod
     def of(wrapper: Any) -> "Traced":

@@ -5,13 +5,16 @@ something which was overlooked says so, and that variable is then gone through i
 """
 
 import itertools
+import os
+import sys
+import time
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from trainshed.state import mapping, memory
 from trainshed.state.errors import CopyError
-from trainshed.state.pickler import Pickler
+from trainshed.state.pickler import NOT_FOR_A_CHILD, Pickler
 from trainshed.state.reduction import Namespace
 from trainshed.state.trip import Trip
 
@@ -21,8 +24,9 @@ _CONTAINERS = frozenset(
 _TEXTS = frozenset({str, bytes, bytearray})
 _LARGE = 256
 _SAMPLE = 32
-# A variable is left once so many objects in a row have been of no interest.
+# A variable is left after so many objects in a row of no interest, or so much CPU time on them.
 _PATIENCE = 20_000
+_PATIENCE_SECONDS = 0.05
 
 
 class _NothingHere(BaseException):
@@ -36,12 +40,14 @@ class _Searcher(Pickler):
         super().__init__(namespace, trip)
         self._samples = True
         self._dull = 0
+        self._deadline = 0.0
         self._finds = 0
         self._large: dict[int, Any] = {}
         self._unsampled: list[Any] = []
 
     def search(self, name: str, value: object, *, in_full: bool) -> None:
-        self._samples, self._dull = not in_full, 0
+        self._samples = not in_full
+        self._renew_patience()
         try:
             self.add(name, value)
             while self._unsampled:
@@ -58,7 +64,19 @@ class _Searcher(Pickler):
     def needs_parent(self) -> None:
         super().needs_parent()
         self._finds += 1
-        self._dull = 0
+        self._renew_patience()
+
+    def _renew_patience(self) -> None:
+        self._dull, self._deadline = 0, time.thread_time() + _PATIENCE_SECONDS
+
+    def reducer_override(self, value: Any) -> Any:
+        if self._samples and time.thread_time() > self._deadline:
+            raise _NothingHere
+        reduction = super().reducer_override(value)
+        # What a framework's object leads to is worth looking at, however long that takes.
+        if str(type(value).__module__).startswith(("keras.", "torch.", "transformers.")):
+            self._renew_patience()
+        return reduction
 
     def span(self, address: int, size: int, alignment: int, owner: object) -> object:
         span = memory.Span(address, size, alignment, owner)
@@ -95,7 +113,10 @@ def prepare_for_fork(
     variables: Mapping[str, object], namespace: Namespace, trip: Trip, in_full: Collection[str]
 ) -> None:
     """Leaves what it has read in `trip`."""
-    trip.shared = mapping.shared_ranges()
+    # What the job shares with its worker and its agent is in the folder of its channel.
+    trip.shared = mapping.shared_ranges(os.path.dirname(os.environ.get("TRAINSHED_CHANNEL", "")))
+    if not trip.shared and not any(map(sys.modules.get, ("torch", *NOT_FOR_A_CHILD))):
+        return
     searcher = _Searcher(namespace, trip)
     # First, as no object is looked into twice.
     for name in sorted(variables, key=lambda name: name not in in_full):

@@ -1,6 +1,8 @@
 """The standard library's log handlers, which hold a lock and perhaps an open file."""
 
+import contextlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +31,14 @@ def _fill_handler(handler: Any, state: dict[str, Any]) -> None:
         if not os.path.isdir(os.path.dirname(handler.baseFilename)):
             handler.baseFilename = os.devnull
             arriving.remarks.append(f"no longer writes to {path}, whose folder is not here")
+
+
+def skip_to_ends(loggers: Iterable[Any]) -> None:
+    """A job has added to their files, and they must not write over that."""
+    for handler in (handler for logger in loggers for handler in logger.handlers):
+        if hasattr(handler, "baseFilename") and handler.stream:
+            with contextlib.suppress(OSError, ValueError):
+                handler.stream.seek(0, os.SEEK_END)
 
 
 RULES: dict[str, Rule] = {"logging.Handler": _handler}

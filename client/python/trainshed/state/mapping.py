@@ -55,11 +55,13 @@ def map_files(paths: Sequence[Path], size: int) -> memoryview:
     return view
 
 
-def shared_ranges() -> list[range]:
+def shared_ranges(apart_from_folder: str) -> list[range]:
     """The writable addresses that a forked child would go on sharing with this process."""
     with open("/proc/self/maps", "rb") as maps:
-        fields = [line.split(maxsplit=2) for line in maps if b" rw-s " in line]
-    bounds = (where.split(b"-") for where, _, _ in fields)
+        lines = [line for line in maps if b" rw-s " in line]
+    if apart_from_folder:
+        lines = [line for line in lines if os.fsencode(f" {apart_from_folder}/") not in line]
+    bounds = (line.split()[0].split(b"-") for line in lines)
     return [range(int(start, 16), int(end, 16)) for start, end in bounds]
 
 

@@ -125,15 +125,18 @@ class Moments:
                 return
             moment = "after an optimizer's step"
             # The rest of the turn belongs to the step: a scheduler, a count, another optimizer.
-            for frame in reversed(self._cells_frames(sys._getframe())):
-                module = str(frame.f_globals.get("__name__"))
-                if not module.startswith((*_OPTIMIZERS, "IPython.")) and (
-                    around := loops.loops_around(frame)
-                ):
-                    with self._lock:
-                        self._turns.wait_for(frame, around[-1], moment)
-                    return
-            self._on_moment(moment)
+            # Any loop's turn will do, since the innermost may be left for good.
+            around = [
+                (frame, loop)
+                for frame in self._cells_frames(sys._getframe(1))
+                if not str(frame.f_globals.get("__name__")).startswith((*_OPTIMIZERS, "IPython."))
+                for loop in loops.loops_around(frame)
+            ]
+            with self._lock:
+                for frame, loop in around:
+                    self._turns.wait_for(frame, loop, moment)
+            if not around:
+                self._on_moment(moment)
 
         register = getattr(
             sys.modules.get("torch.optim.optimizer"), "register_optimizer_step_post_hook", None

@@ -26,8 +26,10 @@ class Outside:
     args: tuple[Any, ...]
     # An import would make the same again, so it goes only with a variable that shares part of it.
     as_imported: bool = False
-    # If it cannot travel that is not worth a word, as the import probably made it.
+    # If none of it can travel that is not worth a word, as the import probably made it.
     perhaps_imported: bool = False
+    # It is known to hold work, so it goes even with stand-ins in it, which fail at every use.
+    goes_in_part: bool = False
 
 
 def is_outside(value: object) -> TypeGuard[Outside]:

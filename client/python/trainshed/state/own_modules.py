@@ -141,7 +141,7 @@ def capture() -> dict[str, Outside]:
         before = _imported[name].members if name in _imported else None
         now = dict(_members(sys.modules[name]))
         for path, value in now.items():
-            state = Outside(name, outside.assign, (path, value))
+            state = Outside(name, outside.assign, (path, value), goes_in_part=before is not None)
             if _is_code(value) and not _was_assigned(name, path, value, before):
                 continue
             if before is None:
@@ -150,7 +150,7 @@ def capture() -> dict[str, Outside]:
                 if type(value) in _SCALARS:
                     continue
                 digest = before[path][1]
-                state.perhaps_imported = True
+                state.perhaps_imported = digest is None
                 state.as_imported = digest is not None and digest == _digest(value)
             found[outside.title_of(name, path)] = state
         for path in (before or {}).keys() - now.keys():

@@ -43,7 +43,7 @@ _RULES = (
     | logging_rules.RULES
 )
 # Their threads do not survive a fork, so a child that calls into one waits for ever.
-_NOT_FOR_A_CHILD = frozenset({"tensorflow", "jax", "jaxlib", "polars", "cupy"})
+NOT_FOR_A_CHILD = frozenset({"tensorflow", "jax", "jaxlib", "polars", "cupy"})
 _rule_by_type: weakref.WeakKeyDictionary[type, Rule | None] = weakref.WeakKeyDictionary()
 # By module: how many globals it had, and their names by ID.
 _library_globals: dict[str, tuple[int, dict[int, str]]] = {}
@@ -178,7 +178,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         cls, reduced = type(value), self._in_hand
         try:
             is_container = issubclass(cls, list | dict)
-            if str(cls.__module__).partition(".")[0] in _NOT_FOR_A_CHILD and not is_container:
+            if str(cls.__module__).partition(".")[0] in NOT_FOR_A_CHILD and not is_container:
                 self.needs_parent()
             reduced.reduction = self._instance(value)
         except Refusal as refusal:

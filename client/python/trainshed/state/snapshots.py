@@ -109,9 +109,10 @@ def bring_back(
     restored.lost |= settings.apply(libraries)
     for name in restored.names:
         restored.lost.pop(name, None)
-        if name in saved.partial:
-            lack = saved.partial[name].replace("it holds", "is without", 1)
-            restored.changed.setdefault(name, []).append(lack)
+    held = {name for parcel in contents.parcels for name in parcel.names} - restored.lost.keys()
+    for name in sorted(saved.partial.keys() & held):
+        lack = saved.partial[name].replace("it holds", "is without", 1)
+        restored.changed.setdefault(name, []).append(lack)
     for module in own_modules.edited_since(modify_times[0] if modify_times else {}):
         restored.changed[f"the module {module}"] = ["has been edited, and now runs its new code"]
     return restored

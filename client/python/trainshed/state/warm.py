@@ -7,6 +7,7 @@ the user's modules are edited all the time, and may act when they are imported.
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,12 @@ from trainshed.state import budget, functions
 
 # A spare is worth its memory only where one of these would have to be imported.
 FRAMEWORKS = frozenset({"torch", "tensorflow", "keras", "jax", "transformers"})
+_FILE_CLOCK_LAG_NANOSECONDS = 20_000_000
+# The job's own copy of this package, which has only just been unpacked.
+_OUR_PACKAGES = (
+    str(Path(__file__).parents[2] / "trainshed"),
+    str(Path(__file__).parents[2] / "cloudpickle"),
+)
 
 
 def libraries() -> list[str]:
@@ -33,11 +40,11 @@ def _files() -> Iterator[tuple[str, str]]:
             yield name, spec.origin
 
 
-def _modify_time(file: str) -> int | None:
+def _is_older(file: str, time_ns: int) -> bool:
     try:
-        return os.stat(file).st_mtime_ns
+        return os.stat(file).st_ctime_ns < time_ns
     except OSError:
-        return None
+        return False
 
 
 class Spare:
@@ -45,7 +52,7 @@ class Spare:
 
     def __init__(self) -> None:
         self._name = Path("/proc/self/comm").read_text().strip()
-        self._modify_times: dict[str, int | None] = {}
+        self._start = time.time_ns() - _FILE_CLOCK_LAG_NANOSECONDS
         budget.name_process("trainshed-spare")
 
     def import_ahead(self, names: Iterable[str]) -> None:
@@ -53,14 +60,15 @@ class Spare:
             for name in names:
                 if name not in sys.modules:
                     functions.import_all([name])
-        for _, file in _files():
-            if file not in self._modify_times:
-                self._modify_times[file] = _modify_time(file)
 
     def take_up_work(self) -> bool:
         """False if one of its modules has been edited or upgraded, so that it is of no use."""
         budget.name_process(self._name)
-        return all(_modify_time(file) == time for file, time in self._modify_times.items())
+        return all(
+            _is_older(file, self._start)
+            for _, file in _files()
+            if not file.startswith(_OUR_PACKAGES)
+        )
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any
 
 from trainshed.kernel.job.notes import Notes
 from trainshed.kernel.job.shell_settings import ShellSettings
-from trainshed.kernel.link import Note
+from trainshed.kernel.link import EMPTY, Note
 from trainshed.kernel.messages import Json
 from trainshed.magic.line_magic import Kept, LineMagic
 from trainshed.state import Restored, Snapshots, inert, progress, variables_of
@@ -40,6 +40,7 @@ class Keeper:
         self._notes = notes
         self._save_again = save_again
         self._snapshots = Snapshots(folder / "snapshots", shell.user_ns, self._on_saved)
+        self._empty_mark = folder / EMPTY
         self._progress = folder / progress.FOLDER
         self._shell_settings = ShellSettings(shell)
         self._moments = Moments(self._snapshots.saver, self._save_progress)
@@ -156,6 +157,12 @@ class Keeper:
         if (names := sorted(variables_of(self._shell.user_ns))) != self.names:
             self.names = names
             self._notes.send("variables", names=names)
+        with contextlib.suppress(OSError):
+            if names or self._snapshots.unloaded:
+                self._empty_mark.unlink(missing_ok=True)
+            else:
+                self._empty_mark.parent.mkdir(exist_ok=True, mode=0o700)
+                self._empty_mark.touch()
         label = self._shell_settings.label() | {
             "cell": self._shell.execution_count - 1,
             "kept": [kept.cell for kept in self._magic.kept],
@@ -172,8 +179,6 @@ class Keeper:
         if saved is None or self._snapshots.error:
             return False
         if why == "shutdown":
-            if not saved.names and not self._magic.kept:
-                self.forget()
             return True
         lacks = [
             each for name, each in (saved.skipped | saved.partial).items() if name.isidentifier()

@@ -10,7 +10,7 @@ from pathlib import Path
 from trainshed.client import Client
 from trainshed.errors import TrainshedError
 from trainshed.job import Job
-from trainshed.kernel.link import ASKING, KERNEL_FOLDER, WELCOME
+from trainshed.kernel.link import ASKING, EMPTY, KERNEL_FOLDER, WELCOME
 from trainshed.records import JobStatus
 
 MODULE = "trainshed.kernel.job"
@@ -35,9 +35,13 @@ def is_kernel(status: JobStatus) -> bool:
 
 
 def has_variables(job: Job[None]) -> bool:
-    return any(
-        n.startswith(f"{KERNEL_FOLDER}/") and "/snapshot-" in n for n in job.checkpoint_names()
-    )
+    prefix = f"{KERNEL_FOLDER}/"
+    names = {
+        name.removeprefix(prefix) for name in job.checkpoint_names() if name.startswith(prefix)
+    }
+    # That of the finished cells, and one for each cell whose progress is kept.
+    snapshots = {name.rpartition("/")[0] for name in names if "/snapshot-" in name}
+    return len(snapshots) > (EMPTY in names)
 
 
 def check_attachable(client: Client, job_id: str) -> None:
