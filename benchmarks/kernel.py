@@ -1,4 +1,4 @@
-"""What the kernel proxy adds to a cell, and how soon a crashed kernel is back."""
+"""What the kernel adds to a cell, how soon it is back, and how soon a `%%trainshed` cell starts."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from jupyter_client.kernelspec import KernelSpecManager
@@ -17,6 +17,24 @@ from benchmarks.common import Result, fresh_server, milliseconds
 from tests.e2e.harness import ROOT, TIMEOUT, Shed
 
 CELLS = 200
+ROWS = "rows = [{'id': n, 'text': f'row {n}', 'tokens': [n, n + 1]} for n in range(500_000)]"
+MODELS = {
+    "torch": "model = torch.nn.Linear(8, 8); optimizer = torch.optim.Adam(model.parameters())",
+    "keras": "model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(8)])",
+}
+# Time for a spare interpreter's imports, as a person's reading or typing would give it.
+PAUSE = 12
+TRAINING = """
+import time, torch
+torch.manual_seed(0)
+layers = (torch.nn.Linear(1024, 1024) for _ in range(8))
+model = torch.nn.Sequential(*layers); del layers
+optimizer = torch.optim.Adam(model.parameters(), 1e-5); x = torch.randn(64, 1024)
+"""
+STEPS = """
+for step in range(800):
+    optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
+"""
 ARRAY = "import numpy; data = numpy.arange(250_000_000, dtype='int64')"
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
 
@@ -43,7 +61,69 @@ def proxy() -> Iterator[Result]:
                 "under 2 s",
                 recovery < 2,
             )
+            yield from _with_many_objects(proxied, baseline)
             yield from _with_large_array(proxied, baseline)
+        yield _progress(shed)
+        for framework in MODELS:
+            yield from _spares(shed, framework)
+
+
+def _with_many_objects(client: Any, baseline: float) -> Iterator[Result]:
+    _seconds(client, ROWS)
+    added = statistics.mean(_seconds(client, "n = 1") for _ in range(CELLS // 10)) - baseline
+    _seconds(client, "del rows")
+    yield Result(
+        "added to a trivial cell, back to back, beside 500,000 small dicts, mean",
+        milliseconds(added),
+        "under 100 ms",
+        added < 0.100,
+    )
+
+
+def _progress(shed: Shed) -> Result:
+    with _kernel(shed, "plain") as plain, _kernel(shed, "trainshed") as proxied:
+        for client in (plain, proxied):
+            _seconds(client, TRAINING)
+        ratios = []
+        for _ in range(5):
+            time.sleep(PAUSE if not ratios else 1)
+            baseline = _seconds(plain, STEPS)
+            ratios.append(_seconds(proxied, STEPS) / baseline)
+    ratio = statistics.median(ratios)
+    return Result(
+        f"a training loop of {baseline:.0f} s with 128 MiB of state, against plain ipykernel, median",
+        f"{ratio:.3f}x",
+        "under 1.03x",
+        ratio < 1.03,
+    )
+
+
+def _spares(shed: Shed, framework: str) -> Iterator[Result]:
+    """The imports are timed in a plain kernel, with those that the first model sets off."""
+    setup = f"import {framework}; {MODELS[framework]}"
+
+    def after_pause(measure: Callable[[], float]) -> float:
+        time.sleep(PAUSE)
+        return measure()
+
+    with _kernel(shed, "plain") as plain:
+        imports = _seconds(plain, setup)
+        _seconds(plain, "%load_ext trainshed")
+        _seconds(plain, "%%trainshed\nmodel; n = 1")
+        cells = [
+            after_pause(lambda: _seconds(plain, "%%trainshed\nmodel; n += 1")) for _ in range(3)
+        ]
+    with _kernel(shed, "trainshed") as proxied:
+        _seconds(proxied, setup)
+        recoveries = [after_pause(lambda: _recovery(proxied, "model;")) for _ in range(3)]
+    for what, times in (("a recovery", recoveries), ("a second %%trainshed cell", cells)):
+        share = statistics.median(times) / imports
+        yield Result(
+            f"{what} with {framework}, against its imports ({imports:.1f} s), median",
+            f"{share:.2f}x",
+            "under 0.2x",
+            share < 0.2,
+        )
 
 
 def _with_large_array(client: Any, baseline: float) -> Iterator[Result]:
@@ -110,7 +190,10 @@ def _install_kernels(shed: Shed) -> None:
 def _kernel(shed: Shed, name: str) -> Iterator[Any]:
     specs = KernelSpecManager(kernel_dirs=[str(shed.workdir / "share/jupyter/kernels")])
     manager = KernelManager(kernel_name=name, kernel_spec_manager=specs)
-    environment = shed.env | {"IPYTHONDIR": str(shed.workdir / "ipython")}
+    environment = shed.env | {
+        "IPYTHONDIR": str(shed.workdir.parent / "ipython"),
+        "PYTHONPATH": str(ROOT / "client/python"),
+    }
     manager.start_kernel(env=environment, cwd=str(shed.workdir))
     client = manager.client()
     try:

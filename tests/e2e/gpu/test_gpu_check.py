@@ -104,6 +104,31 @@ def test_every_point_passes_on_two_large_nvidia_stand_ins(gpus, check):
 
 
 @pytest.mark.full
+def test_the_notebooks_point_gets_as_far_as_the_values(gpus, check):
+    gpus.add("nvidia")
+    assert check("notebook", status=3) == {"notebook.snapshot": "skip"}
+
+
+@pytest.mark.full
+def test_the_notebooks_work_is_right_on_the_cpu(tmp_path):
+    jobs = ROOT / "tools/gpu_check/jobs"
+    source = (jobs / "notebook_work.py").read_text().replace('"cuda"', '"cpu"')
+    (tmp_path / "work.py").write_text(source)
+    program = "import json, work; print(json.dumps(work.save_and_restore()))"
+    variables = {
+        "TRAINSHED_CHECKPOINT_DIR": str(tmp_path),
+        "PYTHONPATH": str(ROOT / "client/python"),
+    }
+    found = json.loads(
+        subprocess.check_output(
+            [sys.executable, "-c", program], cwd=tmp_path, env=os.environ | variables
+        )
+    )
+    assert found["restored"]["saved"] == found["saved"] != found["stepped"]
+    assert found["restored"]["stepped"] == found["stepped"]
+
+
+@pytest.mark.full
 def test_every_point_passes_on_a_small_amd_stand_in_with_a_desktop(gpus, check):
     gpus.add("amd", 8 * GIB, display=True, free_delay_ms=300).hold(GIB * 3 // 4, "desktop")
     results = check(*GROUPS, STANDIN_TORCH_REFUSES="backend:cudaMallocAsync")

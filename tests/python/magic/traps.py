@@ -374,7 +374,7 @@ assert key == jax.random.split(jax.random.key(3))[0]
 
 DATA_SETS = Trap(
     """
-import keras, numpy as np, tensorflow as tf
+import keras, os, numpy as np, tensorflow as tf
 Dataset = tf.data.Dataset
 open("lines.txt", "w").write("a\\nb\\n")
 scale, offset = 2, tf.Variable(0)
@@ -392,6 +392,22 @@ sets = [
     Dataset.range(5).window(2).flat_map(lambda window: window.batch(2)).with_options(tf.data.Options()),
     Dataset.zip(Dataset.from_tensors(1).concatenate(Dataset.from_tensors(2)), Dataset.range(9)),
     Dataset.range(2).interleave(lambda n: Dataset.range(n, 3), 2, num_parallel_calls=2).ragged_batch(2),
+]
+with tf.io.TFRecordWriter("records") as writer: writer.write(b"one")
+del writer; os.makedirs("pictures/cat", exist_ok=True)
+tf.io.write_file("pictures/cat/1.png", tf.io.encode_png(np.full((2, 2, 3), 9, "uint8")))
+numbers = Dataset.range(9)
+sets += [
+    keras.utils.image_dataset_from_directory("pictures", image_size=(1, 1), verbose=False),
+    Dataset.list_files("record*", shuffle=False).interleave(tf.data.TFRecordDataset),
+    tf.data.TFRecordDataset(["records"], num_parallel_reads=2),
+    tf.data.TFRecordDataset("records").concatenate(tf.data.FixedLengthRecordDataset("lines.txt", 2)),
+    numbers.scan(np.int64(0), lambda total, n: (total + n, total)).unique().shard(2, 1),
+    numbers.take_while(lambda n: n < 5).batch(4, num_parallel_calls=2).rebatch(2).ignore_errors(),
+    numbers.bucket_by_sequence_length(lambda n: tf.cast(n, tf.int32), [4], [2, 3]),
+    Dataset.choose_from_datasets([numbers, numbers], Dataset.range(2).repeat(2)),
+    numbers.map(tf.range).sparse_batch(3, [9]).map(tf.sparse.reduce_sum),
+    numbers.apply(tf.data.experimental.assert_cardinality(9)),
 ]
 sets[0].class_names = ["cat"]; scale = 100
 def read(): return [str(tf.nest.map_structure(np.asarray, list(each))) for each in sets]

@@ -68,6 +68,9 @@ class Orders:
     def library(self, function: str, *arguments: object) -> object:
         return getattr(importlib.import_module("library_work"), function)(*arguments)
 
+    def notebook(self) -> object:
+        return importlib.import_module("notebook_work").save_and_restore()
+
     def pid(self) -> int:
         return os.getpid()
 

@@ -1,7 +1,16 @@
 """The points, in the order in which they run."""
 
 from gpu_check.point import Point
-from gpu_check.points import enforce, failures, libraries, measure, schedule, shell, trainer
+from gpu_check.points import (
+    enforce,
+    failures,
+    libraries,
+    measure,
+    notebook,
+    schedule,
+    shell,
+    trainer,
+)
 
 POINTS: tuple[Point, ...] = (
     *measure.POINTS,
@@ -10,5 +19,6 @@ POINTS: tuple[Point, ...] = (
     *schedule.POINTS,
     *failures.POINTS,
     *libraries.POINTS,
+    *notebook.POINTS,
     *trainer.POINTS,
 )

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from trainshed.state.errors import Refusal
+from trainshed.state.errors import Absent, Refusal, describe
 from trainshed.state.graphs import Traced
 from trainshed.state.reduction import (
     Reduction,
@@ -31,13 +31,16 @@ _PURE_STEPS = frozenset(
         *("Cache", "_Prefetch", "_Repeat", "_Shard", "_Skip", "_Take", "_TakeWhile", "_Window"),
         *("_Map", "_ParallelMap", "_FlatMap", "_Interleave", "_ParallelInterleave", "_Filter"),
         *("_Concatenate", "_Zip", "_DirectedInterleave", "_GroupByWindow", "_Scan", "_Unique"),
-        *("_Generator", "_TextLine", "_TFRecord", "_FixedLengthRecord", "_SparseTensorSlice"),
+        *("_Generator", "_TextLine", "_TFRecord", "_FixedLengthRecord", "ParallelInterleave"),
         *("_IgnoreErrors", "_AssertCardinality", "_Restructured", "_Range", "_Options", "_Random"),
-        *("_Tensor", "_TensorSlice", "_Shuffle"),
+        *("_Tensor", "_TensorSlice", "_Shuffle", "_Variant"),
     )
 )
 # A set that only hands on another has that under one of these names.
 _INNER = ("_impl", "_mapped_dataset")
+_OUTER = ("DatasetV2", "_DenseToRaggedDataset")
+# `enumerate` and its like wrap a counter in a set that keeps nothing but its graph.
+_COUNTING = {"Const", "_Retval", "RangeDataset", "RepeatDataset", "TakeDataset"}
 
 
 def _dataset(sender: Sender, dataset: Any) -> Reduction:
@@ -48,9 +51,12 @@ def _dataset(sender: Sender, dataset: Any) -> Reduction:
         if name in own:
             kept = {each: own[each] for each in (name, "_structure") if each in own}
             return _make_outer, (cls, name, kept | added)
-    if cls.__name__ not in _PURE_STEPS:
-        raise Refusal(f"a tf.data set with a step that cannot be made again ({cls.__name__})")
-    if cls.__name__ == "_ShuffleDataset":
+    for step in map(type, _steps(dataset)):
+        if step.__name__ not in _PURE_STEPS and not step.__name__.endswith(_OUTER):
+            raise Refusal(f"a tf.data set with a step that cannot be made again ({step.__name__})")
+    if cls.__name__ == "_VariantDataset":
+        args: tuple[Any, ...] = (_from_graph, (_graph_of(dataset), dataset.element_spec), {})
+    elif cls.__name__ == "_ShuffleDataset":
         names = (
             "input_dataset",
             "buffer_size",
@@ -59,10 +65,10 @@ def _dataset(sender: Sender, dataset: Any) -> Reduction:
             "reshuffle_each_iteration",
             "name",
         )
-        args: tuple[Any, ...] = (_make_shuffle, (), {name: own[f"_{name}"] for name in names})
+        args = (_make_shuffle, (), {name: own[f"_{name}"] for name in names})
     else:
         args = (cls, *_arguments(dataset))
-    return with_state(_make, (*args, _difference(dataset)), added or None, set_attributes)
+    return with_state(_make, (*args, _difference(dataset)), added or None, _add_attributes)
 
 
 def _arguments(dataset: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
@@ -82,6 +88,7 @@ def _arguments(dataset: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         "_dataset": own.get("_input_dataset"),
         "_rerandomize_each_iteration": own.get("_rerandomize"),
         "_log_warning": False,
+        "_sloppy": None,
         "_deterministic": None,
     } | own
     arguments = {}
@@ -91,10 +98,28 @@ def _arguments(dataset: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
         value = own[f"_{name}"]
         if type(value).__name__ == "StructuredFunctionWrapper":
             value = Traced.of(value)
+        elif name == "buffer_size":
+            value = None if value is None else int(value)
         elif name == "deterministic" and isinstance(value, str):
             value = {"true": True, "false": False}.get(value)
         arguments[name] = value
     return (), arguments
+
+
+def _graph_of(dataset: Any) -> bytes:
+    import tensorflow as tf
+
+    graph: bytes = dataset._as_serialized_graph().numpy()
+    if others := {node.op for node in tf.compat.v1.GraphDef.FromString(graph).node} - _COUNTING:
+        raise Refusal(f"a tf.data set with a step that cannot be made again ({min(others)})")
+    return graph
+
+
+def _from_graph(graph: bytes, element_spec: Any) -> Any:
+    import tensorflow as tf
+
+    variant = tf.raw_ops.DatasetFromGraph(graph_def=graph)
+    return tf.data.experimental.from_variant(variant, element_spec)
 
 
 class _Options:
@@ -150,9 +175,20 @@ def _varies(step: Any) -> bool:
 
 
 def _make(make: Any, args: tuple[Any, ...], options: dict[str, Any], difference: str) -> Any:
+    try:
+        dataset = make(*args, **options)
+    except Exception as error:  # It must not take along a model that it shares a layer with.
+        what = f"a tf.data set that could not be made again ({describe(error)})"
+        arriving.remarks.append(f"is without {what}")
+        return Absent("", what)
     if difference:
         arriving.remarks.append(difference)
-    return make(*args, **options)
+    return dataset
+
+
+def _add_attributes(dataset: object, attributes: dict[str, Any]) -> None:
+    if type(dataset) is not Absent:
+        set_attributes(dataset, attributes)
 
 
 def _make_outer(cls: type, inner: str, attributes: dict[str, Any]) -> Any:
