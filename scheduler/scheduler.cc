@@ -358,7 +358,8 @@ int64_t Scheduler::running_count() const { return std::ssize(impl_->state().runn
 
 bool Scheduler::IsCrowded() const {
   const State& state = impl_->state();
-  return std::ranges::any_of(state.owners,
+  return state.draining ||
+         std::ranges::any_of(state.owners,
                              [](const auto& pair) { return pair.second.HasReady(); }) ||
          std::ranges::any_of(state.running, [&](const auto& pair) {
            return !impl_->pool().ExplainShortage(*pair.second).empty();

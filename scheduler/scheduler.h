@@ -48,7 +48,7 @@ class Scheduler {
 
   int64_t queued_count() const;
   int64_t running_count() const;
-  // Whether any job waits for room, in the queue or paused.
+  // Whether any job waits for room, in the queue or paused, or a drain waits for the running ones.
   bool IsCrowded() const;
   bool draining() const;
 

@@ -1,5 +1,6 @@
 #include "worker/kernel_deaths.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -10,6 +11,7 @@
 namespace trainshed::worker {
 namespace {
 
+constexpr size_t kLongestQuestion = 16;
 constexpr size_t kMostDeathsListed = 10;
 
 }  // namespace
@@ -23,7 +25,11 @@ KernelDeaths::KernelDeaths(JobFolders folders, OutputPump* pump, LogSpool* spool
 
 void KernelDeaths::Answer(Ending ending) {
   int signal = 0;
-  const bool is_signal = absl::SimpleAtoi(ReadFile(folders_.kernel_death()).value_or(""), &signal);
+  // The job may have put anything there, and must not get to hold up its own watch.
+  const absl::StatusOr<Fd> question = OpenFile(folders_.kernel_death(), O_RDONLY | O_NONBLOCK);
+  const bool is_signal =
+      question.ok() &&
+      absl::SimpleAtoi(ReadAt(*question, 0, kLongestQuestion).value_or(""), &signal);
   if (unlink(folders_.kernel_death().c_str()) != 0 || !is_signal || signal < 1 || signal >= NSIG)
     return;
   ending.signal = signal;
@@ -41,7 +47,11 @@ void KernelDeaths::Answer(Ending ending) {
     fatal_findings_ = std::move(findings);
   }
   // A job that gets no answer ends as its kernel did.
-  ReplaceFile(folders_.kernel_diagnosis(), answer.dump()).IgnoreError();
+  const Path partial = folders_.kernel_diagnosis().native() + ".tmp";
+  const absl::StatusOr<Fd> file = OpenFile(partial, O_WRONLY | O_CREAT | O_EXCL);
+  if (file.ok() && WriteAll(file->get(), answer.dump()).ok()) {
+    rename(partial.c_str(), folders_.kernel_diagnosis().c_str());
+  }
 }
 
 }  // namespace trainshed::worker

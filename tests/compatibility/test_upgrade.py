@@ -1,10 +1,12 @@
 """An upgrade from the release, with its own programs, while its jobs run."""
 
 import subprocess
+import sys
 
 import pytest
 
 from harness import BIN, ROOT, Gate, causes, python
+from tests.python.state import fresh_python
 
 RELEASE = "0f62645"
 GROWS_LATER = """
@@ -78,3 +80,26 @@ def test_the_releases_running_jobs_are_adopted(shed, released, gate, tmp_path, c
         [released / "trainshed-server"], env=shed.env, capture_output=True, check=False
     )
     assert b"has format 2" in refusal.stderr
+
+
+@pytest.mark.full
+@pytest.mark.release_only
+@pytest.mark.timeout(3600)
+def test_the_releases_snapshot_of_a_notebook_opens_whole(released, tmp_path):
+    saving = """
+import random, sys, keras, torch
+from trainshed import state
+random.seed(1); torch.manual_seed(1)
+net = torch.nn.Linear(200, 200); adam = torch.optim.Adam(net.parameters())
+model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2)])
+def sums(): return net.weight.sum().item(), float(model.get_weights()[0].sum())
+saved = sums(); torch.manual_seed(2)
+snapshots = state.Snapshots(sys.argv[1]); snapshots.save(globals(), 1); snapshots.wait()
+"""
+    old_client = released.parents[2] / "client/python"
+    subprocess.run([sys.executable, "-c", saving, tmp_path], cwd=old_client, check=True)
+    check = "assert sums() == saved and adam.param_groups[0]['params'][0] is net.weight"
+    check += " and torch.initial_seed() == 2"
+    fresh_python.run(
+        tmp_path, f"assert set(snapshots.restore().lost) <= {{'snapshots'}}; cell({check!r})"
+    )

@@ -288,6 +288,7 @@ rate, doomed, table, untouched, lock = 0.1, 1, {"a": 1}, [0], threading.Lock()
 class Settings:
     size = 1
     def twice(self): return 2 * self.size
+def look_up(key, known=table): return known[key]
 def set_rate(new):
     global rate
     rate = new
@@ -304,6 +305,7 @@ assert not hasattr(trap_config, "doomed") and untouched is trap_config.untouched
 trap_config.set_rate(0.5); trap_config.table["c"] = 3; Settings.size = 6
 """,
     """
+assert trap_config.look_up("c") == 3
 assert trap_config.rate == 0.5 and trap_config.table == {"a": 1, "b": 2, "c": 3}
 assert (Settings().twice(), Settings().thrice()) == (12, 18) and not hasattr(trap_config, "doomed")
 assert untouched is trap_config.untouched and trap_config.lock.acquire(blocking=False)
@@ -384,11 +386,11 @@ def count():
 pairs = Dataset.from_tensor_slices(({"x": np.arange(6)}, np.arange(6.0)))
 sets = [
     pairs.shuffle(6, 1, False).map(lambda x, y: x["x"] * scale, tf.data.AUTOTUNE).batch(2).prefetch(1),
-    Dataset.range(4, output_type=tf.int32).map(lambda n: n + offset).cache().repeat(2).skip(1),
+    Dataset.range(4, output_type=tf.int32).map(lambda n: n + offset).repeat(2).skip(1),
     tf.data.TextLineDataset("lines.txt").map(words).enumerate(),
     Dataset.from_generator(count, output_signature=tf.TensorSpec((), tf.int32)).filter(lambda n: n > 0),
     Dataset.range(3).map(lambda n: tf.py_function(lambda n: n * 5, [n], tf.int64)).take(2),
-    Dataset.range(1, 4).map(tf.range).padded_batch(2).unbatch(),
+    Dataset.range(1, 4).map(tf.range).padded_batch(2).unbatch().cache(),
     Dataset.range(5).window(2).flat_map(lambda window: window.batch(2)).with_options(tf.data.Options()),
     Dataset.zip(Dataset.from_tensors(1).concatenate(Dataset.from_tensors(2)), Dataset.range(9)),
     Dataset.range(2).interleave(lambda n: Dataset.range(n, 3), 2, num_parallel_calls=2).ragged_batch(2),
@@ -398,7 +400,7 @@ del writer; os.makedirs("pictures/cat", exist_ok=True)
 tf.io.write_file("pictures/cat/1.png", tf.io.encode_png(np.full((2, 2, 3), 9, "uint8")))
 numbers = Dataset.range(9)
 sets += [
-    keras.utils.image_dataset_from_directory("pictures", image_size=(1, 1), verbose=False),
+    keras.utils.image_dataset_from_directory("pictures", image_size=(1, 1), shuffle=False, verbose=False),
     Dataset.list_files("record*", shuffle=False).interleave(tf.data.TFRecordDataset),
     tf.data.TFRecordDataset(["records"], num_parallel_reads=2),
     tf.data.TFRecordDataset("records").concatenate(tf.data.FixedLengthRecordDataset("lines.txt", 2)),

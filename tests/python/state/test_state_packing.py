@@ -86,3 +86,18 @@ def test_what_cannot_travel_is_named():
         deep = [deep]
     with pytest.raises(state.CannotTravel, match="recursion"):
         state.pack(deep)
+
+
+@pytest.mark.release_only
+def test_a_storage_that_is_copied_in_pieces_is_whole(tmp_path):
+    """As one on a GPU is. The stand-ins for a GPU hold no content to check this with."""
+    import torch
+
+    from trainshed.state import spill, torch_devices
+
+    copies = spill.Copies(tmp_path)
+    tensors = [torch.randint(256, (size,), dtype=torch.uint8) for size in (5, 70 << 20, 9_000_001)]
+    storages = [tensor.untyped_storage() for tensor in tensors]
+    made = [copies.of(s, s.nbytes(), lambda s=s: torch_devices.pieces_of(s)) for s in storages]
+    assert [bytes(copy) for copy in made] == [tensor.numpy().tobytes() for tensor in tensors]
+    assert copies.of(storages[1], 0, list) is made[1]

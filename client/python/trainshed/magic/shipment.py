@@ -155,7 +155,7 @@ class Shipment:
         loaded = load_each(parcels, self._namespace, self.left_behind)
         if any(type(error).__name__ == "OutOfMemoryError" for _, error in loaded.failed):
             # Other jobs have the GPU. The next cell's job puts it all back there.
-            with arriving.placed(uses_gpu=False, remembers_gpu=True):
+            with arriving.placed(uses_gpu=False, for_notebook=True):
                 return load_each(parcels, self._namespace, self.left_behind)
         return loaded
 
@@ -192,7 +192,8 @@ def _bears_on(name: str, state: Outside, reads: Reads, packages: set[str]) -> bo
         return name.lstrip("%") in reads.words
     own = {module.partition(".")[0] for module in own_modules.names()}
     # One of the user's own modules may use any other module.
-    if not own.isdisjoint(packages) or not packages <= sys.modules.keys():
+    unknown = {name.partition(".")[0] for name in reads.imports} - sys.stdlib_module_names
+    if not own.isdisjoint(packages) or not unknown <= sys.modules.keys():
         return True
     package = state.module.partition(".")[0]
     return package not in own and (package in packages or not isinstance(state.args[-1], str))

@@ -50,7 +50,7 @@ def _dataset(sender: Sender, dataset: Any) -> Reduction:
     for name in _INNER:
         if name in own:
             kept = {each: own[each] for each in (name, "_structure") if each in own}
-            return _make_outer, (cls, name, kept | added)
+            return _make, (_make_outer, (cls, name, kept | added), {}, "")
     for step in map(type, _steps(dataset)):
         if step.__name__ not in _PURE_STEPS and not step.__name__.endswith(_OUTER):
             raise Refusal(f"a tf.data set with a step that cannot be made again ({step.__name__})")

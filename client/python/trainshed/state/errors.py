@@ -1,6 +1,8 @@
-"""What stands for a value that cannot leave its process."""
+"""What goes wrong when values leave their process, and what stands for one that cannot."""
 
-from collections.abc import Mapping
+import contextlib
+import warnings
+from collections.abc import Iterator, Mapping
 from typing import NoReturn
 
 
@@ -53,6 +55,17 @@ class Absent:
 
     __bool__ = __call__ = __iter__ = __next__ = __len__ = __getitem__ = __enter__ = _refuse
     __exit__ = __setitem__ = _refuse
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """The user may have made them errors. `catch_warnings` would have each shown once more."""
+    filters = warnings.filters
+    warnings.filters = [("ignore", None, Warning, None, 0)]
+    try:
+        yield
+    finally:
+        warnings.filters = filters
 
 
 def describe(error: BaseException) -> str:

@@ -9,13 +9,12 @@ import select
 import signal
 import threading
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from trainshed.state import budget
-from trainshed.state.errors import describe
+from trainshed.state.errors import describe, without_warnings
 
 Tick = Callable[[], None]
 _BEAT = b"\0"
@@ -45,9 +44,8 @@ class Child:
     ) -> None:
         reader, writer = os.pipe()
         try:
-            with warnings.catch_warnings():
-                # The child takes no lock that another thread could have held.
-                warnings.simplefilter("ignore")
+            # The child takes no lock that another thread could have held.
+            with without_warnings():
                 self.pid = os.fork()
         except OSError:
             os.close(reader)

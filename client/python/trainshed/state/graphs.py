@@ -15,7 +15,7 @@ _PYTHON_CALLS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 class Traced:
     """Stands for the function, and adds a call of its graph to the graph that is being traced."""
 
-    __name__ = __qualname__ = "traced"
+    __name__ = "traced"
 
     def __init__(self, wrapper: Any) -> None:
         """`wrapper` is the set's StructuredFunctionWrapper."""

@@ -29,7 +29,8 @@ def _array(sender: Sender, array: Any) -> Reduction:
 def _make_array(contents: Any, weak: bool, place: tuple[str, int] | None, sharded: bool) -> Any:
     import jax
 
-    devices = [d for d in jax.devices() + jax.devices("cpu") if (d.platform, d.id) == place]
+    known = jax.devices("cpu" if place[0] == "cpu" else None) if place else []
+    devices = [each for each in known if (each.platform, each.id) == place]
     if sharded:
         arriving.remarks.append("is on one device, where it was spread over several")
     # Outside that mode, JAX would cut 64-bit numbers short without a word.

@@ -173,8 +173,7 @@ def _assign(root: object, module: str, steps: tuple[Step, ...], value: object) -
 def _refill(root: object, module: str, steps: tuple[Step, ...], value: Any) -> None:
     _changed_in_place.add((module, steps))
     if (container := outside.follow(root, steps)) is not value:
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(value)
+        outside.refill(container, value)
 
 
 def _call(module: object, title: str, value: object) -> None:

@@ -162,9 +162,11 @@ class Moments:
         # The watcher finds nothing due meanwhile.
         self._running.clear()
         self._rest()
-        self._save(moment, time.monotonic() - self._start)
-        self._last, self._unpaid = time.monotonic(), True
-        self._running.set()
+        try:
+            self._save(moment, time.monotonic() - self._start)
+        finally:  # The cell may catch an interrupt, and go on.
+            self._last, self._unpaid = time.monotonic(), True
+            self._running.set()
 
 
 def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:

@@ -45,6 +45,9 @@ def put_in_place(
         if not is_outside(namespace.get(name)):
             continue
         state: Outside = namespace.pop(name)
+        # With a holder besides `args` and this call, it has to stay the object that arrived.
+        if state.put is update and sys.getrefcount(state.args[-1]) > 2:
+            state.put = assign
         try:
             if imports_now or state.module in sys.modules:
                 state.put(importlib.import_module(state.module), *state.args)
@@ -78,6 +81,23 @@ def assign(root: object, steps: tuple[Step, ...], value: object) -> None:
         setattr(holder, last, value)
     else:
         holder[last[0]] = value
+
+
+def refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(content)
+
+
+def update(root: object, steps: tuple[str, ...], new: object) -> None:
+    """Changes the object that the import made, which a default argument or a closure may hold."""
+    old = getattr(follow(root, steps[:-1]), steps[-1], None)
+    is_plain = type(new).__new__ is object.__new__ and not hasattr(new, "__slots__")
+    if type(old) is type(new) and type(new) in (dict, list, set):
+        refill(old, new)
+    elif type(old) is type(new) and is_plain and hasattr(new, "__dict__"):
+        refill(vars(old), vars(new))
+    else:
+        assign(root, steps, new)
 
 
 def delete(root: object, steps: tuple[str, ...]) -> None:

@@ -150,6 +150,7 @@ def capture() -> dict[str, Outside]:
                 if type(value) in _SCALARS:
                     continue
                 digest = before[path][1]
+                state.put = outside.update
                 state.perhaps_imported = digest is None
                 state.as_imported = digest is not None and digest == _digest(value)
             found[outside.title_of(name, path)] = state

@@ -67,7 +67,7 @@ def unpack(folder: str | os.PathLike[str], *, to_gpu: bool = False) -> Any:
     """
     (parcel,) = unpack_parcels(Path(folder)).parcels
     namespace: Namespace = {}
-    with arriving.placed(uses_gpu=to_gpu, remembers_gpu=False):
+    with arriving.placed(uses_gpu=to_gpu, for_notebook=False):
         Arrival(namespace, keep_classes=True).load(parcel)
     return namespace[parcel.names[0]]
 

@@ -44,20 +44,21 @@ class _Arriving(threading.local):
     """What the loader and the code that it runs tell each other."""
 
     def __init__(self) -> None:
-        # Whether what was on a GPU may go back there, and whether it remembers that if not.
+        # Whether what was on a GPU may go back there.
         self.uses_gpu = True
-        self.remembers_gpu = True
+        # Whether this is a notebook's state, and not a function's arguments or a checkpoint.
+        self.for_notebook = True
         # How the variable in hand differs from what was sent. Each goes after the variable's name.
         self.remarks: list[str] = []
 
     @contextlib.contextmanager
-    def placed(self, *, uses_gpu: bool, remembers_gpu: bool) -> Iterator[None]:
-        before = (self.uses_gpu, self.remembers_gpu)
-        self.uses_gpu, self.remembers_gpu = uses_gpu, remembers_gpu
+    def placed(self, *, uses_gpu: bool, for_notebook: bool) -> Iterator[None]:
+        before = (self.uses_gpu, self.for_notebook)
+        self.uses_gpu, self.for_notebook = uses_gpu, for_notebook
         try:
             yield
         finally:
-            self.uses_gpu, self.remembers_gpu = before
+            self.uses_gpu, self.for_notebook = before
 
 
 arriving = _Arriving()

@@ -3,7 +3,6 @@
 import contextlib
 import sys
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any
 
 from trainshed.state import budget, functions, inert, own_modules, settings
 from trainshed.state.environs import Environs, split_faults, without_imports
-from trainshed.state.errors import CopyError, NeedsParent, describe
+from trainshed.state.errors import CopyError, NeedsParent, describe, without_warnings
 from trainshed.state.forked import Child, Outcome, Tick
 from trainshed.state.groundwork import prepare_for_fork
 from trainshed.state.inventory import Inventory, explain, variables_of
@@ -126,8 +125,7 @@ class Saver:
         try:
             self._keep_or_drop_copies(ran)
             taken = self._take(order)
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # The user may have made them errors.
+            with without_warnings():
                 self._save(taken)
         except Exception as error:
             self._ended(order, self._number, describe(error))

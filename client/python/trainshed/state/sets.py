@@ -42,11 +42,13 @@ def _may_hold_sets(value: object) -> bool:
 
 
 def _holds_users_data(cls: type) -> bool:
-    return cls.__name__ in ("SimpleNamespace", "Namespace") or (
+    return cls.__name__ in ("SimpleNamespace", "Namespace", "Outside") or (
         not issubclass(cls, type) and is_users_module(cls.__module__)
     )
 
 
 def check_order(arrived: Any, order: list[object]) -> None:
-    if list(arrived) != order:
+    # Numbers arrive as new objects each time. For anything else `==` may well raise.
+    pairs = zip(arrived, order, strict=False)
+    if not all(a is b or (type(a) in (int, float) and repr(a) == repr(b)) for a, b in pairs):
         arriving.remarks.append("has a set whose items are now in another order")

@@ -19,10 +19,12 @@ _dictionaries: weakref.WeakKeyDictionary[type, list[str]] = weakref.WeakKeyDicti
 
 
 def _file(sender: Sender, file: Any) -> Reduction | None:
-    for name in ("stdout", "stderr", "__stdout__", "__stderr__"):
-        if file is getattr(sys, name):
-            sender.constant(file)
-            return getattr, (sys, name)
+    # Not whatever `sys.stdout` is just now, which may be the user's own buffer or file.
+    streams = {id(sys.__stdout__): "stdout", id(sys.__stderr__): "stderr"}
+    is_kernels = any(base.__name__ == "OutStream" for base in type(file).__mro__)
+    if name := file.name if is_kernels else streams.get(id(file)):
+        sender.constant(file)
+        return getattr, (sys, name)
     if type(file) not in (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.FileIO):
         return None
     if not file.closed:

@@ -63,13 +63,13 @@ def move_storage(storage: Any, home: str) -> Any:
 
     if (place := place_for(home)) != "cpu":
         storage = torch.UntypedStorage(storage.nbytes(), device=place).copy_(storage)
-    if place != home and arriving.remembers_gpu:
+    if place != home and arriving.for_notebook:
         setattr(storage, _HOME, home)
     return storage
 
 
 def _remember(value: object, original: object) -> Any:
-    if arriving.remembers_gpu:
+    if arriving.for_notebook:
         _displaced[id(value)] = (value, original)
     return value
 

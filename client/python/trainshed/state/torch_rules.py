@@ -116,6 +116,8 @@ def _as_computed(tensor: Any) -> Any:
     """Merely detached, it would leave its share out of a gradient without a word."""
     import torch
 
+    if not arriving.for_notebook:
+        return tensor
     arriving.remarks.append(NO_GRAPH)
     with torch.enable_grad():
         return _lost_graph().apply(torch.empty(0, device="cpu", requires_grad=True), [tensor])

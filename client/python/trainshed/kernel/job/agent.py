@@ -39,6 +39,8 @@ _START_PATIENCE = 1.0
 _MOST_AT_ONCE = 256
 # How often a kernel that has no proxy, and has stayed awake, is asked again.
 _DOZE_INTERVAL = 600.0
+# However short the lease, the proxy has this long to connect at first.
+_FIRST_PATIENCE = 30.0
 _RECORD_OF_FILES = "files.json"
 
 
@@ -98,7 +100,8 @@ class Agent:
     def _alone(self) -> bool:
         """Whether nobody is expected back soon."""
         since = self._uplink.alone_since
-        return since is not None and (self._left or time.monotonic() - since > self._lease)
+        patience = self._lease if self._session else max(self._lease, _FIRST_PATIENCE)
+        return since is not None and (self._left or time.monotonic() - since > patience)
 
     @property
     def _backed_up(self) -> bool:
@@ -364,9 +367,8 @@ class Agent:
         if message.type == "execute_request":
             self._unstarted_cells.add(message.id)
             self._unfinished_cells.add(message.id)
-            if not message.is_hidden:
-                self._cell = message
-                self._orphans.show_under(message, self._link)
+            self._cell = message
+            self._orphans.show_under(message, self._link)
             if not self._pulse.running_cells:
                 self._pulse.start_chore()
         elif lane is Lane.STDIN:

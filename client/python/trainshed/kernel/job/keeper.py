@@ -28,7 +28,7 @@ _MOST_RETRIES = 3
 
 
 class Keeper:
-    """Use it from the main thread, apart from `note_change`.
+    """Use it from the main thread, apart from the two `note_` methods.
 
     `save_again` is called, from any thread, when a save has failed that may work now.
     """
@@ -149,6 +149,10 @@ class Keeper:
         self._shell_settings.note(source or "")
         self._ran = [*self._ran, source] if source and self._ran is not None else None
 
+    def note_unsaved_code(self) -> None:
+        """Some code has run that is no reason to save now, but may have reached the GPU."""
+        self._ran = None
+
     def save(self) -> None:
         """Fixes the state, if it has changed. It may reach the disk later."""
         if not self._changed:
@@ -203,7 +207,7 @@ class Keeper:
     def _save_progress(self, moment: str, seconds: float) -> None:
         folder, store = self._progress / str(self._cell), self._snapshots.store
         progress.save(self._snapshots.saver, folder, moment, seconds, store.lacking)
-        self._ran = None
+        self.note_unsaved_code()
         self._tell_of_savers()
 
     def _tell_of_savers(self) -> None:

@@ -200,7 +200,9 @@ class Kernel(IPythonKernel):
             self._notes.send("done")
         # Saving takes memory, and what is left must go to the cell that frees some.
         out_of_memory, self._out_of_memory = self._out_of_memory, False
-        if code.strip() and not out_of_memory:
+        if out_of_memory:
+            self._keeper.note_unsaved_code()
+        elif code.strip():
             self._keeper.note_change(code)
             self._save_soon()
         return reply
@@ -221,6 +223,7 @@ class Kernel(IPythonKernel):
         return {"status": "error", "execution_count": self.shell.execution_count - 1, **error}
 
     def _on_comm_message(self, *arguments: Any) -> Any:
+        self._keeper.note_unsaved_code()
         self.io_loop.add_callback(self._save_later)
         return self._handle_comm_message(*arguments)
 

@@ -50,7 +50,7 @@ class Orphans:
             self._output.append(message)
 
     def show_under(self, cell: Message | None, link: Link) -> None:
-        if cell is None:
+        if cell is None or cell.is_hidden:
             return
         for message in self._output:
             message.body[1] = cell.body[0]

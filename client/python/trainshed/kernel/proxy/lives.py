@@ -134,7 +134,10 @@ class Lives:
             else:
                 self._put_away(force=True, discard=restart)
 
-        if restart or not at_work:
+        # Another notebook may have attached to it while it slept.
+        last = self._status.last_attempt if self._status else None
+        is_anothers = last is not None and not last.ended and 0 < self._attempt < last.number
+        if (restart or not at_work) and not is_anothers:
             _in_background(end_job).join(timeout)
 
     def _run(self) -> None:

@@ -26,14 +26,11 @@ from trainshed.kernel.proxy.files import Files
 from trainshed.kernel.proxy.front_end import FrontEnd
 from trainshed.kernel.proxy.lives import Lives
 from trainshed.kernel.proxy.narrator import Narrator
+from trainshed.kernel.proxy.recovery import Recovery
 from trainshed.kernel.proxy.requests import Request, Requests
-from trainshed.units import list_of
 
 # How long the first kernel_info_request waits for the real kernel's answer.
 _INFO_PATIENCE = 3.0
-# After this many deaths while restoring that no variable is to blame for, the kernel starts empty.
-_MOST_RESTORES = 3
-_CAUSES_FROM_OUTSIDE = ("killed", "worker_lost")
 # Jupyter interrupts a kernel just before it shuts it down, and that must not end a running cell.
 _INTERRUPT_DELAY = 0.1
 _MOST_HELD = 10_000
@@ -85,16 +82,10 @@ class Router:
         self._dead_subshells: set[str] = set()
         self._last_use = time.monotonic()
         self._slept_by_choice = False
-        self._recovering = False
-        self._restore_deaths = 0
-        self._deadly: dict[str, str] = {}
-        # What a loss would cost: the last cell that finished, and the variables after it.
-        self._last_cell: int | None = None
-        self._variables: list[str] = []
-        self._fresh = fresh
+        self._recovery = Recovery(self._requests, self._narrator, fresh=fresh)
         # The cell that has asked to attach to a job, until that job's kernel has been given it.
         self._attach_cell: Request | None = None
-        self._choosing_job = self._leaving = self._attaching = False
+        self._choosing_job = self._leaving = False
         self._interrupt_time: float | None = None
         self._folder = Path(os.getcwd())
         self._left_out = [
@@ -121,6 +112,8 @@ class Router:
     @property
     def at_work(self) -> bool:
         """Whether a kernel may be alive that has variables."""
+        if self._recovery.attaching:
+            return True
         return (
             self._phase in (Phase.READY, Phase.DOZING, Phase.RETIRING, Phase.DEAD)
             and not self._life.exited
@@ -155,7 +148,7 @@ class Router:
             self._interrupt_time = self._interrupt_time or time.monotonic() + _INTERRUPT_DELAY
         elif self._requests.running is None:
             text = "Interrupted while waiting for the kernel. The cell did not run."
-            self._fail_held_cells(wording.error("KeyboardInterrupt", text))
+            self._recovery.fail_held_cells(wording.error("KeyboardInterrupt", text))
 
     def close(self) -> None:
         """Has the kernel forget its variables and exit, or else save them and exit when idle."""
@@ -180,7 +173,7 @@ class Router:
                 self._on_ended(event)
             case JobGone(summary, kept_by) if not self._leaving:
                 self._narrator.tell_next_cell([f"The kernel's job ended. {summary}"])
-                self._forget_variables(kept_by)
+                self._recovery.after_end_of_job(kept_by)
             case Leaving():
                 self._leaving = True
             case Attached(refusal):
@@ -217,12 +210,8 @@ class Router:
         self._life.link.send_note(
             "start",
             session=self._front_end.session,
-            next_count=None if self._attaching else self._requests.next_count,
-            attaches=self._attaching,
-            fresh=self._fresh,
-            gives_up=self._restore_deaths >= _MOST_RESTORES,
-            leave_out=self._deadly,
             checkpoint_dir=self._checkpoint_dir,
+            **self._recovery.orders(),
         )
 
     def _pass_on_interrupt(self) -> None:
@@ -251,12 +240,10 @@ class Router:
         self._choosing_job = self._leaving = False
         if refusal:
             if self._requests.first_held_cell is self._attach_cell:
-                self._fail_held_cells(wording.error("CannotAttach", refusal))
+                self._recovery.fail_held_cells(wording.error("CannotAttach", refusal))
             return
-        self._narrator.drop("`%trainshed attach")
-        self._phase, self._attaching, self._fresh = Phase.ASLEEP, True, False
-        self._last_cell, self._variables = None, []
-        self._forget_variables("")
+        self._phase = Phase.ASLEEP
+        self._recovery.attach()
 
     def _release_idle(self) -> None:
         if self._held_idle:
@@ -343,7 +330,7 @@ class Router:
             return
         if message.type == "execute_reply":
             if running and running.message.id == message.parent_id and running.count:
-                self._last_cell = running.count
+                self._recovery.last_cell = running.count
             # `exit` ends the kernel for good, as it ends any other.
             self.finished |= any(
                 item.get("source") == "ask_exit" and not item.get("keepkernel")
@@ -377,7 +364,7 @@ class Router:
             case "ready":
                 self._on_ready(note)
             case "variables":
-                self._variables = note["names"]
+                self._recovery.variables = note["names"]
             case "awake":
                 self._phase = Phase.READY
                 self._last_use = time.monotonic()
@@ -418,23 +405,9 @@ class Router:
         self._phase = Phase.READY
         self._kernel_info = note["kernel_info"]
         self._last_use = time.monotonic()
-        report = note["report"]
-        if "alive" in report:
-            lines, whole = wording.attached_alive(note["variables"], busy=report["busy"]), True
-        else:
-            lines, whole = wording.recovery(report, self._last_cell)
-        if self._recovering:
-            self._narrator.end_recovery("Recovered.", lines, whole=whole)
-        elif not whole or self._attaching:
-            self._narrator.tell_next_cell(lines)
-        self._lives.note_ready()
-        self._requests.next_count = note["next_count"]
-        self._last_cell = report.get("cell")
-        self._variables = note["variables"]
-        self._recovering = self._attaching = self._fresh = False
         self._slept_by_choice = False
-        self._restore_deaths = 0
-        self._deadly = {}
+        self._recovery.on_ready(note)
+        self._lives.note_ready()
 
     def _on_ended(self, ended: Ended, in_same_attempt: _Life | None = None) -> None:
         self._release_idle()
@@ -456,62 +429,14 @@ class Router:
             self._slept_by_choice = True
             self._requests.hold_sent()
         elif phase is Phase.RESTORING and not ended.final:
-            self._after_deadly_restore(ended, life.restoring)
+            if self._recovery.after_deadly_restore(ended, life.restoring):
+                self._start()
         elif phase in (Phase.STARTING, Phase.RESTORING):
-            self._after_failed_start(ended)
+            self._recovery.after_failed_start(ended)
         else:
-            self._after_death(ended, life)
+            self._recovery.after_death(ended)
+            # One that dies with no code of the user's would only do so again.
+            if life.ran_code and not ended.final:
+                self._start()
         if ended.final:
-            self._forget_variables(ended.kept_by)
-
-    def _after_death(self, ended: Ended, life: _Life) -> None:
-        cell = self._requests.running
-        if cell is None or cell.replied or cell.message.is_hidden:
-            self._narrator.tell_next_cell([f"The kernel died. {wording.diagnosis(ended)}"])
-
-        def show_recovery() -> None:
-            if cell and not cell.message.is_hidden and not ended.final:
-                self._narrator.start_recovery(cell.message)
-
-        self._requests.fail_sent(wording.death("KernelDied", ended), show_recovery)
-        if cell:
-            self._requests.abort_cells()
-        self._recovering = True
-        # One that dies with no code of the user's would only do so again.
-        if life.ran_code and not ended.final:
-            self._start()
-
-    def _after_deadly_restore(self, ended: Ended, variables: list[str]) -> None:
-        if variables and ended.cause not in _CAUSES_FROM_OUTSIDE:
-            self._deadly |= dict.fromkeys(variables, "restoring it killed the kernel")
-            what = f"Restoring {list_of(variables)} killed the kernel."
-        else:
-            self._restore_deaths += 1
-            what = "The kernel died while its variables were being restored."
-        self._narrator.tell_next_cell([f"{what} {wording.diagnosis(ended)}"])
-        if self._restore_deaths <= _MOST_RESTORES:
-            self._start()
-        else:
-            self._after_failed_start(ended)
-
-    def _after_failed_start(self, ended: Ended) -> None:
-        if self._recovering:
-            lines = [f"A new kernel could not start. {wording.diagnosis(ended)}"]
-            self._narrator.end_recovery("Not recovered.", lines, whole=False)
-        self._fail_held_cells(wording.death("KernelCannotStart", ended))
-
-    def _fail_held_cells(self, error: Json) -> None:
-        if cell := self._requests.first_held_cell:
-            self._requests.held.remove(cell)
-            self._narrator.catch_up(cell)
-            self._requests.fail(cell, error)
-            self._requests.abort_cells()
-
-    def _forget_variables(self, kept_by: str) -> None:
-        if self._last_cell or self._variables:
-            self._narrator.tell_next_cell([wording.loss(self._variables, kept_by)])
-        self._last_cell = None
-        self._recovering = False
-        self._variables = []
-        self._restore_deaths = 0
-        self._deadly = {}
+            self._recovery.after_end_of_job(ended.kept_by)
