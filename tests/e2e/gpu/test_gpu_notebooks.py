@@ -17,7 +17,8 @@ MODEL = """
 import torch
 device = torch.device("cuda")
 model = torch.nn.Linear(4096, 2048, bias=False, device=device)
-optimizer = torch.optim.Adam(model.parameters()); schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+optimizer = torch.optim.Adam(model.parameters())
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 source = torch.Generator(device).manual_seed(7); source.set_offset(8); torch.cuda.manual_seed(9)
 row = model.weight.data[3]; on_host = torch.ones(2)
 def step():
@@ -104,7 +105,8 @@ def read_head(path):
 
 def test_restoring_does_not_start_cuda_for_nothing(notebook, card):
     notebook.ok(
-        "import torch; device = torch.device('cuda'); torch.ones(1, device=device); torch.cuda.manual_seed(9)"
+        "import torch; device = torch.device('cuda'); torch.ones(1, device=device)\n"
+        "torch.cuda.manual_seed(9)"
     )
     for _ in range(2):
         notebook.run(SEGFAULT)

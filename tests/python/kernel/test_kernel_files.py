@@ -29,7 +29,8 @@ def test_edits_go_before_a_cell_and_what_it_writes_is_back_at_its_end(notebook, 
     (folder / "new/empty é").touch()
     cell = notebook.run("""
         import lib, os
-        os.mkdir("out"); Path("out/model.pt").write_text("w" * 3_000_000); Path("notes.txt").write_text("k")
+        os.mkdir("out"); Path("out/model.pt").write_text("w" * 3_000_000)
+        Path("notes.txt").write_text("k")
         os.mkdir(".git"); Path(".git/config").touch(); os.symlink("/etc/passwd", "link")
         lib.answer, read("new/empty é"), Path(".env").exists()
     """)

@@ -17,8 +17,8 @@ from kernel_driver import SEGFAULT, Notebook
 NAMES = [f"v{number}" for number in range(6)]
 CONFIG = "rate = 1\ntable = {}\nclass Options:\n    size = 1\n"
 PRELUDE = """
-import collections, dataclasses, decimal, functools, logging, os, random, re, sys, threading, warnings
-import numpy as np, config
+import collections, dataclasses, decimal, functools, logging, os, random, re, sys
+import threading, warnings, numpy as np, config
 random.seed(1); np.random.seed(2)
 @dataclasses.dataclass(eq=False)
 class Box:
@@ -50,7 +50,8 @@ def show(value, seen):
         return value.bit_generator.state
     if isinstance(value, functools.partial):
         return ["partial", show(list(value.args), seen)]
-    return [type(value).__name__, [c.cell_contents for c in getattr(value, "__closure__", None) or ()]]
+    cells = getattr(value, "__closure__", None) or ()
+    return [type(value).__name__, [cell.cell_contents for cell in cells]]
 def change(value, other):
     if isinstance(value, np.ndarray): value[::2] += 1
     elif isinstance(value, dict): value[f"k{len(value)}"] = other

@@ -31,8 +31,10 @@ def test_a_training_goes_on_from_its_last_epochs(open_notebook, name):
     "loop",
     [
         "for n in range(2000): turn()",
-        "%%time\nwhile True:\n    for _ in range(3): a[0] += 1; time.sleep(0.01)\n    b[0] += 3; pace()",
-        "def run():\n    try: 1 / 0\n    except Exception: pass\n    for n in range(2000): turn()\nrun()",
+        "%%time\nwhile True:\n    for _ in range(3): a[0] += 1; time.sleep(0.01)\n"
+        "    b[0] += 3; pace()",
+        "def run():\n    try: 1 / 0\n    except Exception: pass\n"
+        "    for n in range(2000): turn()\nrun()",
     ],
     ids=["one line", "nested, under a magic", "in a function"],
 )

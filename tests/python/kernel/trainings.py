@@ -42,7 +42,8 @@ def train_epoch():
     "for epoch in range(2000):\n    train_epoch()\n    with torch.no_grad():\n        pace()",
     "int(optimizer.state[model.weight].get('step', 0))",
     "(model(x) - y).square().mean().item()",
-    "assert optimizer.state[model.weight]['step'] == 4 * (epoch + 1)\nfor _ in range(40): train_epoch()",
+    "assert optimizer.state[model.weight]['step'] == 4 * (epoch + 1)\n"
+    "for _ in range(40): train_epoch()",
     "between two turns of the loop",
 )
 KERAS = Training(
@@ -57,7 +58,8 @@ slow = keras.callbacks.LambdaCallback(on_epoch_begin=lambda *_: pace())
     "history = model.fit(data, epochs=2000, callbacks=[slow], verbose=0)",
     "int(model.optimizer.iterations)",
     "model.evaluate(data, verbose=0)",
-    "assert model.optimizer.iterations == 4 * len(model.history.epoch)\nmodel.fit(data, epochs=40, verbose=0)",
+    "assert model.optimizer.iterations == 4 * len(model.history.epoch)\n"
+    "model.fit(data, epochs=40, verbose=0)",
     "at the end of Keras's epoch",
 )
 HUGGING_FACE = Training(

@@ -42,12 +42,14 @@ def test_a_data_set_that_will_differ_or_cannot_be_made_again_is_listed(tmp_path)
 import tensorflow as tf
 numbers = tf.data.Dataset.range(9)
 fresh, seeded = numbers.shuffle(9), numbers.shuffle(9, seed=1).batch(2)
-split, writes = numbers.shuffle(9, None, False).take(3), numbers.snapshot({str(tmp_path / "w")!r}).take(1)
+split = numbers.shuffle(9, None, False).take(3)
+writes = numbers.snapshot({str(tmp_path / "w")!r}).take(1)
 """
     fresh_python.run(tmp_path / "s", f"cell({setup!r}, 1); snapshots.wait()")
     said = fresh_python.run(tmp_path / "s", "print(*snapshots.restore().differences(), sep='|')")
     assert said.strip().split("|") == [
-        "Not restored: writes (it is a tf.data set with a step that cannot be made again (_SnapshotDataset))",
+        "Not restored: writes (it is a tf.data set with a step that cannot be made again "
+        "(_SnapshotDataset))",
         "Changed: seeded (it starts its shuffled orders again from the first)",
         "Changed: split (it is shuffled into another order, as it has no seed)",
     ]

@@ -320,7 +320,8 @@ from sklearn.exceptions import ConvergenceWarning
 class Loud(logging.Formatter):
     def format(self, record): return record.getMessage().upper()
 log = logging.getLogger("trap"); log.setLevel("DEBUG"); log.propagate = False
-handler = logging.FileHandler("trap.log", "w"); handler.setFormatter(Loud()); log.addHandler(handler)
+handler = logging.FileHandler("trap.log", "w"); handler.setFormatter(Loud())
+log.addHandler(handler)
 log.debug("one")
 warnings.filterwarnings("error", category=ConvergenceWarning)
 pd.options.display.float_format = lambda x: f"<{x}>"; np.seterr(divide="raise")
@@ -385,25 +386,30 @@ def count():
     yield from range(3)
 pairs = Dataset.from_tensor_slices(({"x": np.arange(6)}, np.arange(6.0)))
 sets = [
-    pairs.shuffle(6, 1, False).map(lambda x, y: x["x"] * scale, tf.data.AUTOTUNE).batch(2).prefetch(1),
+    pairs.shuffle(6, 1, False).map(lambda x, y: x["x"] * scale, tf.data.AUTOTUNE)
+    .batch(2).prefetch(1),
     Dataset.range(4, output_type=tf.int32).map(lambda n: n + offset).repeat(2).skip(1),
     tf.data.TextLineDataset("lines.txt").map(words).enumerate(),
-    Dataset.from_generator(count, output_signature=tf.TensorSpec((), tf.int32)).filter(lambda n: n > 0),
+    Dataset.from_generator(count, output_signature=tf.TensorSpec((), tf.int32))
+    .filter(lambda n: n > 0),
     Dataset.range(3).map(lambda n: tf.py_function(lambda n: n * 5, [n], tf.int64)).take(2),
     Dataset.range(1, 4).map(tf.range).padded_batch(2).unbatch().cache(),
-    Dataset.range(5).window(2).flat_map(lambda window: window.batch(2)).with_options(tf.data.Options()),
+    Dataset.range(5).window(2).flat_map(lambda window: window.batch(2))
+    .with_options(tf.data.Options()),
     Dataset.zip(Dataset.from_tensors(1).concatenate(Dataset.from_tensors(2)), Dataset.range(9)),
-    Dataset.range(2).interleave(lambda n: Dataset.range(n, 3), 2, num_parallel_calls=2).ragged_batch(2),
+    Dataset.range(2).interleave(lambda n: Dataset.range(n, 3), 2, num_parallel_calls=2)
+    .ragged_batch(2),
 ]
 with tf.io.TFRecordWriter("records") as writer: writer.write(b"one")
 del writer; os.makedirs("pictures/cat", exist_ok=True)
 tf.io.write_file("pictures/cat/1.png", tf.io.encode_png(np.full((2, 2, 3), 9, "uint8")))
 numbers = Dataset.range(9)
 sets += [
-    keras.utils.image_dataset_from_directory("pictures", image_size=(1, 1), shuffle=False, verbose=False),
+    keras.utils.image_dataset_from_directory("pictures", image_size=(1, 1), shuffle=False),
     Dataset.list_files("record*", shuffle=False).interleave(tf.data.TFRecordDataset),
     tf.data.TFRecordDataset(["records"], num_parallel_reads=2),
-    tf.data.TFRecordDataset("records").concatenate(tf.data.FixedLengthRecordDataset("lines.txt", 2)),
+    tf.data.TFRecordDataset("records")
+    .concatenate(tf.data.FixedLengthRecordDataset("lines.txt", 2)),
     numbers.scan(np.int64(0), lambda total, n: (total + n, total)).unique().shard(2, 1),
     numbers.take_while(lambda n: n < 5).batch(4, num_parallel_calls=2).rebatch(2).ignore_errors(),
     numbers.bucket_by_sequence_length(lambda n: tf.cast(n, tf.int32), [4], [2, 3]),
@@ -436,7 +442,8 @@ def build():
     whole = nn.Sequential(*parts)
     return whole, torch.optim.Adam(whole.parameters(), 0.1), torch.Generator().manual_seed(1)
 def step(net, adam, source):
-    adam.zero_grad(); net(torch.randn(8, 4, generator=source)).square().mean().backward(); adam.step()
+    adam.zero_grad(); net(torch.randn(8, 4, generator=source)).square().mean().backward()
+    adam.step()
 state = build()
 """,
     "assert torch.backends.cudnn.benchmark; step(*state); torch.set_printoptions(precision=1)",

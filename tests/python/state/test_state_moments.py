@@ -26,7 +26,8 @@ for turn in iter(lambda: len(seen), 2):
     b += 1000
 ''', "cell", "exec"), namespace)
 moments.end_cell()
-assert [what for what, a, b in seen if a == b] == ["between two turns of the loop in line 2"] * 2, seen
+consistent = [what for what, a, b in seen if a == b]
+assert consistent == ["between two turns of the loop in line 2"] * 2, seen
 assert sys.gettrace() is None
 """
 

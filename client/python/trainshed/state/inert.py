@@ -67,12 +67,12 @@ def is_inert_cell(source: str, other_names: Collection[str]) -> bool:
     return _is_inert(code, other_names)
 
 
-def threads_may_work(*, daemons: bool = True) -> bool:
-    """Whether any thread is alive that is not the kernel's own, and perhaps no daemon either."""
+def threads_may_work() -> bool:
+    """Whether any thread is alive that is not the kernel's own."""
 
     def is_idle(thread: threading.Thread) -> bool:
         # A library's own thread, such as PyTorch's for `backward`, works only when it is asked to.
-        if type(thread).__name__ == "_DummyThread" or (thread.daemon and not daemons):
+        if type(thread).__name__ == "_DummyThread":
             return True
         owner = getattr(thread, "_target", None) or thread
         return str(getattr(owner, "__module__", "")).startswith(_IDLE_THREADS)

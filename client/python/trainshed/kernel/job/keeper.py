@@ -7,6 +7,8 @@ import io
 import os
 import shutil
 import sys
+import threading
+import traceback
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -17,7 +19,8 @@ from trainshed.kernel.job.shell_settings import ShellSettings
 from trainshed.kernel.link import EMPTY, Note
 from trainshed.kernel.messages import Json
 from trainshed.magic.line_magic import Kept, LineMagic
-from trainshed.state import Restored, Snapshots, inert, progress, variables_of
+from trainshed.runtime.reach import is_library_path
+from trainshed.state import Restored, Snapshots, progress, variables_of
 from trainshed.state.errors import describe
 from trainshed.state.moments import Moments
 from trainshed.state.torch_rules import NO_GRAPH
@@ -189,7 +192,7 @@ class Keeper:
         ]
         if why == "lease":
             lacks = [each for each in lacks if not _is_only_handles(each)]
-        if lacks or inert.threads_may_work(daemons=False):
+        if lacks or _a_thread_runs_users_code():
             return False
         # No exit handler will run, so nothing else would write out their buffers.
         for value in self._shell.user_ns.values():
@@ -255,6 +258,17 @@ class Keeper:
 
     def _on_loading(self, names: list[str]) -> None:
         self._notes.send("restoring", names=names)
+
+
+def _a_thread_runs_users_code() -> bool:
+    """Apart from daemons, which nobody waits for."""
+    frames = sys._current_frames()
+    others = (each for each in threading.enumerate() if each is not threading.main_thread())
+    stacks = (frames.get(thread.ident or 0) for thread in others if not thread.daemon)
+    files = (
+        frame.f_code.co_filename for top in stacks if top for frame, _ in traceback.walk_stack(top)
+    )
+    return not all(map(is_library_path, files))
 
 
 def _is_only_handles(fault: str) -> bool:
