@@ -28,6 +28,8 @@ struct JobFolders {
   // A notebook's job asks about its kernel's death in the first, and is answered in the second.
   Path kernel_death() const { return Local() / "kernel-death"; }
   Path kernel_diagnosis() const { return Local() / "kernel-diagnosis"; }
+  // A notebook's job finds its present budget of host memory there, in bytes.
+  Path budget() const { return Local() / "budget"; }
   Path output() const { return root / "output"; }
   // Emptied for each attempt.
   Path metrics() const { return Local() / "metrics"; }

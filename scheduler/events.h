@@ -52,6 +52,8 @@ struct UsageReported {
   absl::Duration run_time;
   // It has lately used a CPU or a GPU.
   bool busy = false;
+  // Its worker will soon end some of its processes, which may end its pause.
+  bool has_helpers = false;
 };
 
 // How an attempt ended, as its worker saw it.

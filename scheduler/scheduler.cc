@@ -44,6 +44,7 @@ class Scheduler::Impl {
     run.run_time = std::max(run.run_time, report.run_time);
     run.has_checkpoint = report.has_checkpoint;
     run.has_collectives = report.has_collectives;
+    run.has_helpers = report.has_helpers;
     if (report.busy || report.phase == Phase::kPreparing || report.phase == Phase::kDelivering) {
       run.last_busy = now;
     }

@@ -37,10 +37,11 @@ struct Run {
   absl::Time start;
   // When it last used a CPU or a GPU, or its worker was at work on its files.
   absl::Time last_busy;
-  // These three are from its latest report.
+  // These four are from its latest report.
   absl::Duration run_time;
   bool has_checkpoint = false;
   bool has_collectives = false;
+  bool has_helpers = false;
 };
 
 // A job that has not ended.

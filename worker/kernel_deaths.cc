@@ -7,6 +7,7 @@
 #include <nlohmann/json.hpp>
 
 #include "absl/strings/numbers.h"
+#include "worker/memory/helpers.h"
 
 namespace trainshed::worker {
 namespace {
@@ -47,11 +48,7 @@ void KernelDeaths::Answer(Ending ending) {
     fatal_findings_ = std::move(findings);
   }
   // A job that gets no answer ends as its kernel did.
-  const Path partial = folders_.kernel_diagnosis().native() + ".tmp";
-  const absl::StatusOr<Fd> file = OpenFile(partial, O_WRONLY | O_CREAT | O_EXCL);
-  if (file.ok() && WriteAll(file->get(), answer.dump()).ok()) {
-    rename(partial.c_str(), folders_.kernel_diagnosis().c_str());
-  }
+  LeaveForJob(folders_.kernel_diagnosis(), answer.dump());
 }
 
 }  // namespace trainshed::worker

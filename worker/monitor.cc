@@ -46,6 +46,7 @@ constexpr Bytes kFreeMemoryForSpares = GiB(1);
 // Whether both wait for the same memory, or for none.
 bool SameRequests(const v1::AttendRequest& a, const v1::AttendRequest& b) {
   return a.paused_at_budget_bytes() == b.paused_at_budget_bytes() &&
+         a.has_helpers() == b.has_helpers() &&
          std::ranges::equal(a.gpus(), b.gpus(), [](const v1::GpuUsage& x, const v1::GpuUsage& y) {
            return x.wanted_bytes() == y.wanted_bytes() && x.escaped() == y.escaped();
          });
@@ -143,6 +144,10 @@ class JobMonitor {
     const bool current = job_.control->connected();
     const v1::AttendResponse orders = job_.control->orders();
     watchdog_.SetBudget(orders.host_budget_bytes());
+    if (spec_.has_lease() &&
+        std::exchange(budget_told_, watchdog_.budget()) != watchdog_.budget()) {
+      LeaveForJob(job_.workspace->folders.budget(), absl::StrCat(budget_told_));
+    }
     waits_for_jobs_ = orders.waits();
     // A job that has nothing left but idle processes has succeeded already.
     if (orders.stop().cancelled() && leftovers_ && !leftovers_->have_worked())
@@ -315,6 +320,8 @@ class JobMonitor {
     if (std::string warning = job_.pump->loss_warning(); !warning.empty())
       usage.add_warnings(std::move(warning));
     for (const std::string& death : job_.kernel_deaths->outlived()) usage.add_warnings(death);
+    usage.set_has_helpers(watchdog_.paused() && (HasHelper(*job_.tree, kSpareProcess) ||
+                                                 HasHelper(*job_.tree, kSaverProcess)));
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
@@ -400,6 +407,7 @@ class JobMonitor {
   TrafficMeter traffic_;
   int64_t waits_for_jobs_ = 0;
   int64_t interrupts_ = 0;
+  Bytes budget_told_ = 0;
   int ended_waits_ = 0;
   // These two are as of the last slow check.
   absl::Duration cpu_time_;

@@ -66,7 +66,7 @@ absl::Duration PatienceOf(const Host& host, const Device& device, const Tenant& 
 // When a paused attempt gives up waiting, unless a deadlock comes first.
 absl::Time EndOfPatience(const Host& host, const Device& device, const Tenant& tenant) {
   const std::optional<absl::Time>& since = tenant.usage.paused_since;
-  if (!since) return absl::InfiniteFuture();
+  if (!since || tenant.entry->run.has_helpers) return absl::InfiniteFuture();
   const auto could_make_room = [&](const Tenant& other) {
     return other.job->request.owner == tenant.job->request.owner && !other.usage.paused_since;
   };
@@ -216,7 +216,7 @@ std::set<JobId> FindHopeful(const Host& host) {
     for (const auto& [number, entry] : host.state.running) {
       const Device* device = entry->attempt().stop ? nullptr : host.PausedOn(entry->job);
       // A lone attempt waits for no other, and its wait has an end of its own.
-      if (device == nullptr || device->tenants().size() == 1 ||
+      if (device == nullptr || entry->run.has_helpers || device->tenants().size() == 1 ||
           std::ranges::any_of(device->tenants(),
                               [&](const Tenant& other) { return hopeful.contains(other.id()); })) {
         hopeful.insert(entry->job.id);

@@ -358,7 +358,8 @@ scheduler::UsageReported ToEvent(AttemptId attempt, const v1::AttendRequest& usa
                                  .has_collectives = usage.has_collectives(),
                                  .phase = static_cast<scheduler::Phase>(PhaseOf(usage)),
                                  .run_time = FromProto(usage.run_time()),
-                                 .busy = usage.busy()};
+                                 .busy = usage.busy(),
+                                 .has_helpers = usage.has_helpers()};
   for (const v1::GpuUsage& gpu : usage.gpus()) {
     event.gpus.push_back({Plausible(gpu.used_bytes()), Plausible(gpu.peak_bytes()),
                           Plausible(gpu.wanted_bytes()), gpu.escaped()});

@@ -3,6 +3,7 @@
 
 #include <string_view>
 
+#include "base/file.h"
 #include "worker/process/process_tree.h"
 
 namespace trainshed::worker {
@@ -15,5 +16,9 @@ inline constexpr std::string_view kSaverProcess = "trainshed-saver";
 bool HasHelper(const ProcessTree& tree, std::string_view name);
 // Returns whether there was any process of that name.
 bool SignalHelpers(const ProcessTree& tree, std::string_view name, int signal);
+
+// Replaces a small file in one of the job's folders. It never waits, whatever the job has put
+// there, and gives up in silence.
+void LeaveForJob(const Path& path, std::string_view content);
 
 }  // namespace trainshed::worker

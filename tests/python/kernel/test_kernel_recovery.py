@@ -216,14 +216,15 @@ def test_output_arrives_once_and_in_order_across_the_servers_death(open_notebook
 
 def test_what_is_not_being_saved_is_told_once_and_never_to_a_hidden_request(open_notebook):
     notebook = open_notebook()
-    notebook.ok("rows = (n for n in [1]); run = {'weights': [1], 'log': open('log', 'w')}")
+    code = "rows = (n for n in [1]); run = {'weights': [1], 'log': open('log', 'w')}"
+    assert notebook.run(code, store_history=False).stderr == ""
     assert notebook.run("pass", store_history=False).stderr == ""
     told = notebook.ok("pass").stderr
     assert "Not being saved: rows (it is a generator)" in told
     assert "Saved only in part: run (it holds an open file)" in told
     assert notebook.ok("pass").stderr == ""
     status = notebook.ok("%trainshed status").stdout
-    assert re.search(r"job 1\..* after In\[3\]\.\n.*rows.*\n.*run", status)
+    assert re.search(r"job 1\..* after In\[2\]\.\n.*rows.*\n.*run", status)
 
     notebook.run(SEGFAULT)
     hidden = notebook.run("pass", store_history=False)
@@ -309,3 +310,15 @@ def test_a_save_is_never_what_runs_out_of_memory(open_notebook):
     notebook.ok("del rows[1000:]")
     notebook.run(SEGFAULT)
     assert notebook.run("kept, len(rows)").value == "(5, 1000)"
+
+
+@pytest.mark.release_only
+def test_nor_when_the_budget_may_grow_but_the_host_has_no_more(shed, open_notebook):
+    shed.start("--host-memory", "500M")
+    notebook = open_notebook()
+    notebook.ok("rows = [{'id': n, 'text': f'row {n}', 'tokens': [n]} for n in range(600_000)]")
+    wait_until(lambda: list(shed.home.rglob("snapshot-*[0-9]")))
+    assert notebook.run("len(rows)").value == "600000"
+    # With the fork's copies it came up against all that the host has.
+    assert shed.status(notebook.job_id)["attempts"][0]["peak_host_bytes"] > 490 << 20
+    assert len(shed.status(notebook.job_id)["attempts"]) == 1

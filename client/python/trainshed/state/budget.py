@@ -22,9 +22,12 @@ def own_bytes() -> int:
     return (int(resident) - int(of_files)) * mmap.PAGESIZE
 
 
-def room() -> int | None:
-    """What this process may still take. None if the budget can grow."""
+def room(*, can_grow: bool = True) -> int | None:
+    """What this process may still take. None if the budget has no cap, and `can_grow`."""
     cap = os.environ.get("TRAINSHED_HOST_CAP_BYTES")
+    if not cap and not can_grow:
+        with contextlib.suppress(KeyError, OSError):
+            cap = Path(os.environ["TRAINSHED_CHANNEL"]).with_name("budget").read_text()
     return max(0, int(cap) - own_bytes() - _MARGIN_BYTES) if cap else None
 
 
@@ -35,13 +38,17 @@ def fits_a_fork() -> bool:
 
 
 @contextlib.contextmanager
-def within_room() -> Iterator[None]:
+def within_room(*, can_grow: bool) -> Iterator[None]:
     """Meanwhile, taking more than the room raises MemoryError, where it would end the job."""
     import resource  # Windows lacks it, and has no use for snapshots.
 
     before = resource.getrlimit(resource.RLIMIT_DATA)
     found = re.search(rb"VmData:\s*(\d+)", Path("/proc/self/status").read_bytes())
-    if (left := room()) is not None and found and before[0] == resource.RLIM_INFINITY:
+    if (
+        (left := room(can_grow=can_grow)) is not None
+        and found
+        and before[0] == resource.RLIM_INFINITY
+    ):
         # Small values are worth half of the margin.
         limit = int(found[1]) * 1024 + left + _MARGIN_BYTES // 2
         resource.setrlimit(resource.RLIMIT_DATA, (limit, before[1]))

@@ -1,6 +1,7 @@
 """Work done by a forked child, on a frozen image of this process's memory."""
 
 import contextlib
+import dataclasses
 import faulthandler
 import gc
 import json
@@ -10,7 +11,6 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from trainshed.state import budget
@@ -22,7 +22,7 @@ _DONE = b"\1"
 _BEAT_SECONDS = 0.25
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class Outcome:
     # What the work returned, which JSON must be able to hold.
     value: Any = None
@@ -31,6 +31,8 @@ class Outcome:
     # It died, or with `hung` it was killed for its silence.
     lost: bool = False
     hung: bool = False
+    # It died of SIGKILL, which is how the worker makes room.
+    killed: bool = False
 
 
 class Child:
@@ -79,7 +81,9 @@ class Child:
             with self._lock:
                 self._collected = True
             with contextlib.suppress(ChildProcessError):  # The user's code may collect children.
-                os.waitpid(self.pid, 0)
+                status = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+                if outcome.lost and not outcome.hung and status == -signal.SIGKILL:
+                    outcome = dataclasses.replace(outcome, killed=True)
             if not self._abandoned:
                 ended(outcome)
         finally:

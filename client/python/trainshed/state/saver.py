@@ -91,6 +91,8 @@ class Saver:
         self._mid_cell_child: Child | None = None
         self._saves_without_child = 0.0
         self._forks_at_all = True
+        # The worker has ended the latest child to make room, so the budget will hardly grow.
+        self._ran_short = False
         self._search_in_full: set[str] = set()
         self._submodules: tuple[object, list[str]] = (None, [])
 
@@ -166,7 +168,7 @@ class Saver:
             prepare_for_fork(taken.variables, self.namespace, trip, self._search_in_full)
             if self._saves_without_child > 0 or not budget.fits_a_fork():
                 self._saves_without_child -= 1
-                with budget.within_room():
+                with budget.within_room(can_grow=not self._ran_short):
                     contents = self._pickle(taken, trip)
 
         # One child may finish, so that a stream of cells cannot put saving off for ever.
@@ -237,6 +239,8 @@ class Saver:
     def _on_outcome(self, order: Order, number: int, pickled_here: bool, outcome: Outcome) -> None:
         found, problem = outcome.value or {}, outcome.problem
         self.seconds_in_child = outcome.cpu_seconds
+        if not pickled_here or outcome.lost:
+            self._ran_short = outcome.killed
         if missed := set(found.get("missed", ())):
             problem = (
                 f"{', '.join(sorted(missed))} could not be read by the process that was saving"

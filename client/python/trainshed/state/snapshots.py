@@ -208,5 +208,5 @@ class Snapshots:
 
     def _ended(self, order: Order, problem: str | None) -> None:
         self.error = problem
-        if self._on_done and order.store is self.store:
+        if self._on_done and (problem or order.store is self.store):
             self._on_done(order.label, problem)

@@ -61,7 +61,7 @@ class Keeper:
         self._retries = 0
         # What the newest snapshot lacks, as lines for the user, and those that they have seen.
         self._unsaved: dict[str, str] = {}
-        self._told: set[object] = set()
+        self._told: set[str] = set()
 
     def restore(self, orders: Note) -> Json:
         """Returns the report that the proxy puts into words."""
@@ -127,14 +127,6 @@ class Keeper:
         self.save()
         if not visible:
             return
-        error = self._snapshots.error
-        if error and not self._snapshots.saver.should_retry and ("error", error) not in self._told:
-            self._told.add(("error", error))
-            print(f"trainshed: the variables could not be saved: {error}", file=sys.stderr)
-        if news := [line for name, line in self._unsaved.items() if name not in self._told]:
-            self._told |= self._unsaved.keys()
-            for line in (*news, "A crash would lose that. `%trainshed status` lists it all."):
-                print(f"trainshed: {line}", file=sys.stderr)
         self._cell = self._shell.execution_count
         self._moments.begin_cell()
 
@@ -223,6 +215,8 @@ class Keeper:
                 self._retries += 1
                 self._changed = True
                 self._save_again()
+            else:
+                self._tell({problem: f"the variables could not be saved: {problem}"})
             return
         if saved := self._snapshots.saved:
             lines = {
@@ -231,9 +225,16 @@ class Keeper:
             self._unsaved = lines | {
                 n: f"Saved only in part: {n} ({why})" for n, why in saved.partial.items()
             }
+            self._tell(self._unsaved, "A crash would lose that. `%trainshed status` lists it all.")
         for cell, folder in self._progress_folders().items():
             if cell <= label["cell"] and cell not in label["kept"]:
                 shutil.rmtree(folder, ignore_errors=True)
+
+    def _tell(self, lines: dict[str, str], *closing: str) -> None:
+        """Those whose keys are new. The proxy shows them in the first cell that a person sees."""
+        if news := [line for key, line in lines.items() if key not in self._told]:
+            self._told |= lines.keys()
+            self._notes.send("notice", lines=[*news, *closing])
 
     def _describe(self) -> list[str]:
         self._snapshots.wait()

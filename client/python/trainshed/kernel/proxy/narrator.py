@@ -61,7 +61,7 @@ class Narrator:
 
     def tell_soon(self, line: str) -> None:
         """To the running cell, or else to the next."""
-        if (cell := self._requests.running) and not cell.message.is_hidden:
+        if (cell := self._requests.running) and not (cell.message.is_hidden or cell.idle_time):
             self._requests.tell(cell, wording.notice([line]))
         else:
             self.tell_next_cell([line])

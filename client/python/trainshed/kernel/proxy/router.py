@@ -370,6 +370,9 @@ class Router:
                 self._last_use = time.monotonic()
             case "retiring":
                 self._phase = Phase.RETIRING
+            case "notice":
+                for line in note["lines"]:
+                    self._narrator.tell_soon(line)
             case "files":
                 self._on_files(note)
             case "placed" if self._life.files:
