@@ -316,9 +316,9 @@ def test_a_save_is_never_what_runs_out_of_memory(open_notebook):
 def test_nor_when_the_budget_may_grow_but_the_host_has_no_more(shed, open_notebook):
     shed.start("--host-memory", "500M")
     notebook = open_notebook()
-    notebook.ok("rows = [{'id': n, 'text': f'row {n}', 'tokens': [n]} for n in range(600_000)]")
+    notebook.ok("rows = [{'id': n, 'text': f'row {n}', 'tokens': [n]} for n in range(800_000)]")
     wait_until(lambda: list(shed.home.rglob("snapshot-*[0-9]")))
-    assert notebook.run("len(rows)").value == "600000"
+    assert notebook.run("len(rows)").value == "800000"
     # With the fork's copies it came up against all that the host has.
     assert shed.status(notebook.job_id)["attempts"][0]["peak_host_bytes"] > 490 << 20
     assert len(shed.status(notebook.job_id)["attempts"]) == 1

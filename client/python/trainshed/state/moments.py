@@ -82,10 +82,12 @@ class Moments:
             return False
         busy = (time.process_time() - self._cpu_at_start) / age / len(os.sched_getaffinity(0))
         weight = max(busy, _LEAST_CHILD_WEIGHT)
-        cost = self._saver.seconds_here + weight * self._saver.seconds_in_child
+        in_child = weight * self._saver.seconds_in_child
         if self._unpaid:
-            self._spent, self._unpaid = self._spent + cost, False
-        return self._spent + cost <= _SHARE * age + _CREDIT_SECONDS
+            self._spent, self._unpaid = self._spent + in_child, False
+        # By CPU time, so that one wait for a busy disk does not put the next save off twice over.
+        expected = self._saver.seconds_here + in_child
+        return self._spent + expected <= _SHARE * age + _CREDIT_SECONDS
 
     def _wait_for_moment(self) -> None:
         now = time.monotonic()
@@ -162,10 +164,12 @@ class Moments:
         # The watcher finds nothing due meanwhile.
         self._running.clear()
         self._rest()
+        before = time.monotonic()
         try:
-            self._save(moment, time.monotonic() - self._start)
+            self._save(moment, before - self._start)
         finally:  # The cell may catch an interrupt, and go on.
             self._last, self._unpaid = time.monotonic(), True
+            self._spent += self._last - before
             self._running.set()
 
 

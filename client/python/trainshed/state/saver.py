@@ -77,7 +77,7 @@ class Saver:
         self.surroundings = Surroundings()
         # The latest save failed in a way that the next one will get round.
         self.should_retry = False
-        # What the latest save took from this process, and what its child took.
+        # The CPU time that the latest save took in this process, and in its child.
         self.seconds_here = 0.0
         self.seconds_in_child = 0.0
         self._on_done = on_done
@@ -121,7 +121,7 @@ class Saver:
 
         `ran` is the source of all the code that has run since the last save, if that is known.
         """
-        start = time.monotonic()
+        start = time.thread_time()
         self._number = max(self._number, order.store.newest()) + 1
         self.should_retry = False
         try:
@@ -132,7 +132,7 @@ class Saver:
         except Exception as error:
             self._ended(order, self._number, describe(error))
         finally:
-            self.seconds_here = time.monotonic() - start
+            self.seconds_here = time.thread_time() - start
 
     def _keep_or_drop_copies(self, ran: Sequence[str] | None) -> None:
         reaching, quiet = self._reaching, not inert.threads_may_work()
