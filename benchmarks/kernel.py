@@ -36,7 +36,7 @@ optimizer = torch.optim.Adam(model.parameters(), 1e-5); x = torch.randn(64, 1024
 STEPS = """
 import os, statistics
 times, saving = [], []
-for step in range(2000):
+for step in range(500):
     start = time.perf_counter()
     optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
     times.append(start); saving.append(bool(open(f"/proc/self/task/{os.getpid()}/children").read()))
