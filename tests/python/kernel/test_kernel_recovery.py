@@ -317,7 +317,8 @@ def test_nor_when_the_budget_may_grow_but_the_host_has_no_more(shed, open_notebo
     shed.start("--host-memory", "500M")
     notebook = open_notebook()
     notebook.ok("rows = [{'id': n, 'text': f'row {n}', 'tokens': [n]} for n in range(800_000)]")
-    wait_until(lambda: list(shed.home.rglob("snapshot-*[0-9]")))
+    # The snapshot after the cell. One from the middle of it, in a folder below, has no rows.
+    wait_until(lambda: list(shed.home.glob("jobs/*/**/snapshots/snapshot-*[0-9]")))
     assert notebook.run("len(rows)").value == "800000"
     # With the fork's copies it came up against all that the host has.
     assert shed.status(notebook.job_id)["attempts"][0]["peak_host_bytes"] > 490 << 20
