@@ -200,8 +200,11 @@ def test_a_python_with_nothing_installed(notebook, tmp_path):
     notebook.run("""
         class Bold:
             def _repr_markdown_(self): return "**b**"
+        import json, numpy; json.table = numpy.arange(3)
     """)
     outcome = notebook.job("import sys; display(Bold()); where = sys.prefix", flags)
+    assert "json.table (it could not be loaded (ModuleNotFoundError" in outcome.text("stderr")
+    notebook.run("assert json.table.sum() == 3; del json.table")
     assert "**b**" in [each["data"].get("text/markdown") for each in outcome.of("display_data")]
     assert notebook.run("where").value == repr(str(tmp_path / "bare")) != repr(sys.prefix)
     assert "missing_dependency" in notebook.failing_job("!true", flags).error

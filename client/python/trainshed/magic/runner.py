@@ -22,6 +22,7 @@ from trainshed.magic.pulse import pulse
 from trainshed.magic.reads import compile_part, reads_of_cell
 from trainshed.state import Restored, functions, settings, warm
 from trainshed.state.environs import Environs
+from trainshed.state.errors import describe
 from trainshed.state.outside import put_in_place
 from trainshed.state.packing import Unpacked, unpack_parcels
 from trainshed.state.parcel import load_each
@@ -64,12 +65,17 @@ def _take_in(inputs: Unpacked, namespace: Namespace, environs: Environs) -> Chan
     functions.remember_source(request.filename, request.source)
     settings.prepare(request.settings)
     loaded = load_each(inputs.parcels, namespace)
+    lost: dict[str, str] = {}
     for parcel, error in loaded.failed:
+        # State outside variables goes with every cell, whether or not the cell has a use for it.
+        if not any(name.isidentifier() for name in parcel.names):
+            lost |= dict.fromkeys(parcel.names, f"it could not be loaded ({describe(error)})")
+            continue
         names = ", ".join(f"`{name}`" for name in parcel.names)
         print(f"trainshed: the job could not load {names}", file=sys.stderr)
         raise error
     functions.import_all(request.submodules)
-    lost = put_in_place(namespace, list(namespace), imports_now=False)
+    lost |= put_in_place(namespace, list(namespace), imports_now=False)
     changes = Changes(namespace, inputs, environs)
     lost |= settings.apply(request.settings)
     for line in Restored(lost=lost, changed=loaded.remarks).differences(apart_from=NO_GRAPH):
