@@ -32,21 +32,25 @@ model = torch.nn.Sequential(*layers); del layers
 optimizer = torch.optim.Adam(model.parameters(), 1e-5); x = torch.randn(64, 1024)
 """
 # Two runs of this loop differ by a tenth on a shared machine, so each step is compared with its
-# neighbours instead. A save is under way while the kernel has a child.
+# neighbours instead. A save is under way while the kernel has a child. Forks are noted too, since
+# a child can end within one step.
 STEPS = """
 import os, statistics
-times, saving = [], []
-for step in range(500):
-    start = time.perf_counter()
+times, saving, forks = [], [], []
+os.register_at_fork(after_in_parent=lambda: forks.append(len(times)))
+end = time.perf_counter() + 90
+while (start := time.perf_counter()) < end:
     optimizer.zero_grad(); model(x).square().mean().backward(); optimizer.step()
     times.append(start); saving.append(bool(open(f"/proc/self/task/{os.getpid()}/children").read()))
+for n in forks: saving[min(n, len(saving) - 1)] = True
 times = [after - before for before, after in zip(times, times[1:])]
 touched = {n for n in range(len(times)) if any(saving[max(0, n - 3) : n + 2])}
 def usual(n):
     near = range(max(0, n - 100), min(len(times), n + 100))
     return statistics.median(times[m] for m in near if m not in touched)
-assert touched, "nothing was saved"
-open("../loop", "w").write(f"{sum(times)} {sum(times[n] - usual(n) for n in touched)}")
+assert forks, "nothing was saved"
+lost = sum(times[n] - usual(n) for n in touched)
+open("../loop", "w").write(f"{sum(times)} {lost} {len(forks)}")
 """
 ARRAY = "import numpy; data = numpy.arange(250_000_000, dtype='int64')"
 SEGFAULT = "import ctypes; ctypes.string_at(0)"
@@ -98,9 +102,9 @@ def _progress(shed: Shed) -> Result:
         _seconds(proxied, TRAINING)
         time.sleep(PAUSE)
         _seconds(proxied, STEPS)
-    whole, lost = map(float, (shed.workdir.parent / "loop").read_text().split())
+    whole, lost, saves = map(float, (shed.workdir.parent / "loop").read_text().split())
     return Result(
-        f"lost to saves in a loop of {whole:.0f} s that trains 128 MiB of state on every CPU",
+        f"lost to {saves:.0f} saves while 128 MiB of state trains for {whole:.0f} s on every CPU",
         f"{lost / whole:.1%}",
         "under 3%",
         lost / whole < 0.03,
