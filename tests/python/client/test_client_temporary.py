@@ -1,5 +1,6 @@
 """What a killed writer leaves behind."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -111,3 +112,14 @@ def test_a_scratch_folder_outlives_its_killed_owner_only_until_the_next(tmp_path
                 assert set(tmp_path.glob("trainshed-*")) == {in_use, fresh}
     assert left
     assert not list(tmp_path.glob("trainshed-*"))
+
+
+def test_a_scratch_folder_that_cannot_be_locked_is_not_swept_while_in_use(tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with contextlib.ExitStack() as held:
+        with monkeypatch.context() as without_locks:
+            without_locks.setitem(sys.modules, "fcntl", None)
+            in_use = held.enter_context(scratch_folder())
+        with scratch_folder():
+            assert in_use.is_dir()
+    assert list(tmp_path.iterdir()) == []

@@ -20,6 +20,7 @@ T = TypeVar("T")
 _USER = os.geteuid() if hasattr(os, "geteuid") else 0
 _NO_SURPRISES = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_NONBLOCK", 0)
 _NEW_FILE = os.O_RDWR | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0)
+_NEVER_SWEPT = "trainshed-unlocked-"
 
 
 def _short_digest(name: str) -> str:
@@ -158,12 +159,16 @@ def scratch_folder() -> Iterator[Path]:
     while True:
         folder = Path(tempfile.mkdtemp(prefix=prefix))
         with _held_folder(folder) as held:
-            if held is not None:
-                _lock(held)
+            is_locked = held is not None and _lock(held)
             # Until it was locked, another process could take it for a dead one's.
-            if folder.exists():
+            if not folder.exists():
+                continue
+            if is_locked or prefix == _NEVER_SWEPT:
                 try:
                     yield folder
                 finally:
                     shutil.rmtree(folder, ignore_errors=True)
                 return
+        # With no lock that could happen at any time.
+        shutil.rmtree(folder, ignore_errors=True)
+        prefix = _NEVER_SWEPT
