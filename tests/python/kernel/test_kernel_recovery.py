@@ -297,6 +297,50 @@ def test_what_a_librarys_setter_did_comes_back_or_is_listed(open_notebook):
     assert "Changed: the module mine (it has been edited" in after.stderr
 
 
+def test_what_a_module_drew_at_its_import_comes_back_or_is_listed(open_notebook):
+    notebook = open_notebook()
+    (notebook.shed.workdir / "config.py").write_text(
+        "import os, pathlib, uuid\n"
+        "RUN = uuid.uuid4().hex\nFOLDER = pathlib.Path('runs', RUN)\nSAME = {'a': [1]}\n"
+        "RATE, EPOCHS = (float(os.environ.get(name, 1)) for name in ('RATE', 'EPOCHS'))\n"
+        "TAG = uuid.uuid4().hex\ndef label(tag=TAG): return tag\n"
+    )
+    notebook.ok("import config, os; os.environ.update(RATE='2', EPOCHS='5'); config.EPOCHS = 5.0")
+    values = "config.RUN, config.FOLDER, config.RATE, config.EPOCHS"
+    before = notebook.run(values).value
+    for _ in range(2):
+        notebook.run(SEGFAULT)
+        after = notebook.run(values)
+        assert after.value == before
+        assert re.findall("Changed: (.*) [(]", after.stderr) == ["config.TAG"]
+        assert notebook.run("config.label() == config.TAG").value == "True"
+
+
+def test_what_magics_and_the_shell_were_made_to_do_comes_back_or_is_listed(open_notebook):
+    notebook = open_notebook()
+    (notebook.shed.workdir / "first.py").write_text("import colorsys; colorsys.ONE_SIXTH = 6")
+    notebook.ok("from __future__ import annotations")
+    notebook.ok("""
+        %run first.py
+        %time colorsys.ONE_THIRD = 3
+        import signal, sys, matplotlib.style
+        sys.path.remove(""); matplotlib.style.use("ggplot")
+        shell = get_ipython(); shell.ast_node_interactivity = "last_expr_or_assign"
+        shell.events.register("post_execute", lambda: None)
+        signal.signal(signal.SIGUSR1, print)
+    """)
+    notebook.run(SEGFAULT)
+    after = notebook.run("""
+        def f(x: Unknown): pass
+        found = colorsys.ONE_THIRD, colorsys.ONE_SIXTH, "" in sys.path
+    """)
+    assert after.value == "(3, 6, False)"
+    assert re.findall("Not restored: what (.*) did", after.stderr) == [
+        "IPython.get_ipython().events.register()",
+        "signal.signal()",
+    ]
+
+
 @pytest.mark.release_only
 def test_a_save_is_never_what_runs_out_of_memory(open_notebook):
     notebook = open_notebook("--memory", "400M")

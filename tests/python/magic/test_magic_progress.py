@@ -69,8 +69,11 @@ def test_a_module_that_was_imported_before_the_extension_travels_too(notebook):
         early = sys.modules["early"] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(early); early.rate, early.token = 2, "a-password"; del spec
     """)
-    outcome = notebook.job("early.rate, next(early.rows)")
-    assert (outcome.value, outcome.text("stderr")) == ("(2, 1)", "")
+    outcome = notebook.job("early.rate, type(early.rows).__name__")
+    assert (outcome.value, outcome.text("stderr")) == ("(2, 'generator')", "")
+    outcome = notebook.job("next(early.rows)")
+    assert outcome.value == "1"
+    assert outcome.text("stderr") == "trainshed: early.rows cannot come back: it is a generator\n"
     sent = notebook.job(
         "import os; open(os.environ['TRAINSHED_INPUT_DIR'] + '/cell/index', 'rb').read()"
     )

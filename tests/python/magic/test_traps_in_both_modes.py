@@ -53,3 +53,16 @@ writes = numbers.snapshot({str(tmp_path / "w")!r}).take(1)
         "Changed: seeded (it starts its shuffled orders again from the first)",
         "Changed: split (it is shuffled into another order, as it has no seed)",
     ]
+
+
+def test_a_job_says_where_its_import_of_a_module_made_another_value(notebook):
+    source = "import os\nPROCESS, SAME, WORDS, F = os.getpid(), [1], {'a', 'b', 'c'}, [lambda: 1]"
+    (notebook.shed.workdir / "config.py").write_text(source)
+    notebook.run("import config, os")
+    cell = notebook.job("config.PROCESS == os.getpid()")
+    assert cell.value == "True"
+    assert [line for line in cell.text("stderr").splitlines() if "Changed" in line] == [
+        "trainshed: in the job: Changed: config.PROCESS "
+        "(it has another value, as its module has been imported again)"
+    ]
+    assert notebook.run("config.PROCESS == os.getpid()").value == "True"

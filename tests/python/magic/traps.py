@@ -59,11 +59,14 @@ ALIASES = Trap(
     """
 items = [1]; alias = items; holder = {"deep": [(items,)]}; loop = [items]; loop.append(loop)
 twin_a = [0]; twin_b = twin_a; doomed = 1; rebound = items
+ordered = __import__("collections").OrderedDict(a=1, b=2); views = holder.keys(), ordered.values()
 """,
     "items.append(2); twin_b = list(twin_b); del doomed; rebound = 5; fresh = [items]",
     """
 assert items == [1, 2] and items is alias is holder["deep"][0][0] is loop[0] is fresh[0]
 assert loop[1] is loop and twin_a is not twin_b and rebound == 5 and "doomed" not in globals()
+holder["new"] = 1; ordered.move_to_end("a")
+assert list(map(list, views)) == [["deep", "new"], [2, 1]]
 """,
 )
 
@@ -285,6 +288,7 @@ import pathlib, sys
 pathlib.Path("trap_config.py").write_text('''
 import threading
 rate, doomed, table, untouched, lock = 0.1, 1, {"a": 1}, [0], threading.Lock()
+debug, steps = False, [1]
 class Settings:
     size = 1
     def twice(self): return 2 * self.size
@@ -298,17 +302,101 @@ import trap_config
 from trap_config import Settings, untouched
 trap_config.table["b"] = 2; Settings.size = 5; del trap_config.doomed
 Settings.thrice = lambda self: 3 * self.size
+trap_config.debug = trap_config.extra = True; trap_config.steps.append(2)
 """,
     """
 assert trap_config.table == {"a": 1, "b": 2} and Settings().thrice() == 15
 assert not hasattr(trap_config, "doomed") and untouched is trap_config.untouched
 trap_config.set_rate(0.5); trap_config.table["c"] = 3; Settings.size = 6
+trap_config.debug = False; trap_config.steps.pop(); del trap_config.extra
 """,
     """
 assert trap_config.look_up("c") == 3
+assert (trap_config.debug, trap_config.steps, hasattr(trap_config, "extra")) == (False, [1], False)
 assert trap_config.rate == 0.5 and trap_config.table == {"a": 1, "b": 2, "c": 3}
 assert (Settings().twice(), Settings().thrice()) == (12, 18) and not hasattr(trap_config, "doomed")
 assert untouched is trap_config.untouched and trap_config.lock.acquire(blocking=False)
+trap_config.lock.release()
+""",
+)
+
+OWN_FUNCTIONS = Trap(
+    """
+import pathlib, sys
+pathlib.Path("trap_tools.py").write_text('''
+import functools
+UNSET = object()
+def counted(function):
+    calls = 0
+    @functools.wraps(function)
+    def wrapper():
+        nonlocal calls
+        calls += 1
+        return calls
+    return wrapper
+@counted
+def tick(): pass
+def remember(item, seen=[], *, by_name={}):
+    seen.append(item); by_name[item] = remember.total = remember.total + 1
+    return seen, by_name
+remember.total = 0
+def is_unset(value=UNSET): return value is UNSET
+class Log:
+    def __call__(self, line, lines=[]):
+        lines.append(line)
+        return lines
+''')
+sys.path.insert(0, str(pathlib.Path.cwd()))
+from trap_tools import UNSET, Log, is_unset, remember, tick
+tick(); remember("a"); Log()(1)
+""",
+    """
+assert tick() == 2 and is_unset() and is_unset(UNSET)
+remember("b"); Log()(2)
+""",
+    """
+assert tick() == 3 and Log()(3) == [1, 2, 3] and is_unset() and is_unset(UNSET)
+assert remember("c") == (["a", "b", "c"], {"a": 1, "b": 2, "c": 3})
+""",
+)
+
+LIBRARIES = Trap(
+    """
+import mimetypes, pathlib, sys, pandas as pd
+from mimetypes import suffix_map
+from tqdm import tqdm
+pathlib.Path("trap_setup.py").write_text('''
+class Setup:
+    def run(self): _images()
+    def never(self):
+        import gc
+        gc.disable()
+def _images():
+    from PIL import ImageFile
+    ImageFile.LOAD_TRUNCATED_IMAGES = True
+''')
+sys.path.insert(0, str(pathlib.Path.cwd()))
+import trap_setup
+trap_setup.Setup().run(); tqdm.pandas(disable=True)
+mimetypes.knownfiles.append("mine"); del mimetypes.encodings_map[".gz"]; suffix_map[".a"] = ".b"
+setattr(mimetypes, "flag", 1)
+def later():
+    import colorsys
+    colorsys.ONE_THIRD = 0.3
+""",
+    """
+from PIL import ImageFile
+assert ImageFile.LOAD_TRUNCATED_IMAGES and mimetypes.flag == 1
+assert pd.Series([1]).progress_apply(str).tolist() == ["1"]
+assert mimetypes.knownfiles[-1] == "mine" and ".gz" not in mimetypes.encodings_map
+suffix_map.update({".c": ".d"}); later()
+""",
+    """
+import colorsys
+assert ImageFile.LOAD_TRUNCATED_IMAGES and mimetypes.flag == 1 and colorsys.ONE_THIRD == 0.3
+assert pd.Series([1]).progress_apply(str).tolist() == ["1"]
+assert mimetypes.knownfiles[-1] == "mine" and ".gz" not in mimetypes.encodings_map
+assert suffix_map is mimetypes.suffix_map and suffix_map[".a"] + suffix_map[".c"] == ".b.d"
 """,
 )
 
@@ -467,6 +555,8 @@ PLAIN = {
     "frames": FRAMES,
     "mapped file": MAPPED_FILE,
     "own module": OWN_MODULE,
+    "own functions": OWN_FUNCTIONS,
+    "libraries": LIBRARIES,
     "options": OPTIONS,
 }
 FRAMEWORKS = {

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from trainshed.state.own_modules import Import
 from trainshed.state.settings import Settings
 
 RUNNER = "trainshed.magic.runner"
@@ -26,6 +27,8 @@ class Request:
     settings: Settings
     submodules: list[str]
     import_path: list[str]
+    # Of the user's own modules, if the cell uses any.
+    imports: dict[str, Import]
 
 
 @dataclass

@@ -20,7 +20,7 @@ from trainshed.magic.changes import Changes
 from trainshed.magic.notes import INPUT_FOLDER, OUTPUT_FOLDER, Reply, Request
 from trainshed.magic.pulse import pulse
 from trainshed.magic.reads import compile_part, reads_of_cell
-from trainshed.state import Restored, functions, settings, warm
+from trainshed.state import Restored, functions, reimports, settings, warm
 from trainshed.state.environs import Environs
 from trainshed.state.errors import describe
 from trainshed.state.outside import put_in_place
@@ -75,10 +75,12 @@ def _take_in(inputs: Unpacked, namespace: Namespace, environs: Environs) -> Chan
         print(f"trainshed: the job could not load {names}", file=sys.stderr)
         raise error
     functions.import_all(request.submodules)
-    lost |= put_in_place(namespace, list(namespace), imports_now=False)
+    arrived = list(namespace)
+    lost |= put_in_place(namespace, arrived, imports_now=False)
+    changed = loaded.remarks | reimports.reconcile(request.imports, {*arrived, *lost})
     changes = Changes(namespace, inputs, environs)
     lost |= settings.apply(request.settings)
-    for line in Restored(lost=lost, changed=loaded.remarks).differences(apart_from=NO_GRAPH):
+    for line in Restored(lost=lost, changed=changed).differences(apart_from=NO_GRAPH):
         print(f"trainshed: in the job: {line}", file=sys.stderr)
     return changes
 

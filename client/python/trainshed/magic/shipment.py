@@ -8,7 +8,15 @@ from pathlib import Path
 
 from trainshed.magic.notes import LAST_VALUE, Bundle, Reply, Request
 from trainshed.magic.reads import Reads, reads_of_cell
-from trainshed.state import CannotTravel, Restored, functions, own_modules, settings, warm
+from trainshed.state import (
+    CannotTravel,
+    Restored,
+    functions,
+    own_modules,
+    reimports,
+    settings,
+    warm,
+)
 from trainshed.state.environs import Environs, split_faults, without_imports
 from trainshed.state.errors import describe
 from trainshed.state.inventory import Inventory, variables_of
@@ -74,7 +82,11 @@ class Shipment:
         self.needs_framework = not warm.FRAMEWORKS.isdisjoint(packages)
         self.sets_variables = not reads.words.isdisjoint(_SETS_VARIABLES)
         self.libraries: list[str] = []
-        request = Request(source, filename, libraries, modules, own_import_path())
+        imports = own_modules.as_imported()
+        if packages.isdisjoint(name.partition(".")[0] for name in imports):
+            imports = {}
+        imports = reimports.without_values(imports)
+        request = Request(source, filename, libraries, modules, own_import_path(), imports)
         self.packed = pack_parcels([self._inventory.parcel(group) for group in groups], request)
 
     @property
@@ -190,6 +202,8 @@ def _bears_on(name: str, state: Outside, reads: Reads, packages: set[str]) -> bo
     """Whether the cell may depend on it. What it cannot, which may be a password, stays here."""
     if name.startswith("%"):
         return name.lstrip("%") in reads.words
+    if name.startswith("sys.modules["):
+        return any(name.startswith(f"sys.modules[{each!r}]") for each in reads.imports)
     own = {module.partition(".")[0] for module in own_modules.names()}
     # One of the user's own modules may use any other module.
     unknown = {name.partition(".")[0] for name in reads.imports} - sys.stdlib_module_names

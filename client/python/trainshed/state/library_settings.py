@@ -409,5 +409,6 @@ COVERED_CALLS = re.compile(
     r"|use_deterministic_algorithms|enable_op_determinism|enable_x64|set_start_method"
     r"|set_(floatx|epsilon|image_data_format|global_policy|dtype_policy)|set_verbosity\w*"
     r"|set_(theme|style|context|palette|cmap)|register_(pytree_\w+|dataclass|static)"
-    r"|register_(keras_serializable|parametrization|\w*magic)"
+    r"|register_(keras_serializable|parametrization|\w*magic\w*)"
+    r"|set_next_input|disable|enable_grad"
 )

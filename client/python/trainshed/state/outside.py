@@ -8,11 +8,12 @@ import contextlib
 import functools
 import importlib
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, TypeGuard
 
-from trainshed.state import imports
+from trainshed.state import imports, small_values
 from trainshed.state.errors import describe
 from trainshed.state.reduction import Namespace
 
@@ -24,12 +25,23 @@ class Outside:
     module: str
     put: Callable[..., None]
     args: tuple[Any, ...]
-    # An import would make the same again, so it goes only with a variable that shares part of it.
-    as_imported: bool = False
+    # Of its last argument as the module's import made it, if it is still that object.
+    digest_at_import: bytes | None = None
     # If none of it can travel that is not worth a word, as the import probably made it.
     perhaps_imported: bool = False
     # It is known to hold work, so it goes even with stand-ins in it, which fail at every use.
     goes_in_part: bool = False
+
+    @property
+    def as_imported(self) -> bool:
+        """Then it goes only with a variable that shares part of it. This pickles it."""
+        now = self.digest_at_import and small_values.pickled(self.args[-1])
+        return bool(now and now.digest == self.digest_at_import)
+
+
+# By module, the places that have been changed or put in place. One that gets its imported value
+# back is still a change to whoever holds the other.
+touched: dict[str, set[Any]] = defaultdict(set)
 
 
 def is_outside(value: object) -> TypeGuard[Outside]:
@@ -50,7 +62,7 @@ def put_in_place(
             state.put = assign
         try:
             if imports_now or state.module in sys.modules:
-                state.put(importlib.import_module(state.module), *state.args)
+                _put(state, importlib.import_module(state.module))
             else:
                 imports.when_imported(state.module, name, functools.partial(_put_late, name, state))
         except Exception as error:
@@ -58,20 +70,29 @@ def put_in_place(
     return losses
 
 
+def _put(state: Outside, module: object) -> None:
+    state.put(module, *state.args)
+    touched[state.module].add(state.args[0])
+
+
 def _put_late(name: str, state: Outside, module: object) -> None:
     try:
-        state.put(module, *state.args)
+        _put(state, module)
     except Exception as error:
         print(f"trainshed: Not restored: {name} ({describe(error)})", file=sys.stderr)
 
 
-# An attribute's name, or a key in a tuple of its own.
-Step = str | tuple[object]
+# An attribute's name, a key in a tuple of its own, or `CALL`, which is one with no arguments.
+Step = str | tuple[object, ...]
+CALL = ()
 
 
 def follow(root: Any, steps: Iterable[Step]) -> Any:
     for step in steps:
-        root = getattr(root, step) if isinstance(step, str) else root[step[0]]
+        if isinstance(step, str):
+            root = getattr(root, step)
+        else:
+            root = root() if step == CALL else root[step[0]]
     return root
 
 
@@ -107,5 +128,6 @@ def delete(root: object, steps: tuple[str, ...]) -> None:
 
 def title_of(module: str, steps: Iterable[Step]) -> str:
     return module + "".join(
-        f".{step}" if isinstance(step, str) else f"[{step[0]!r}]" for step in steps
+        f".{step}" if isinstance(step, str) else "()" if step == CALL else f"[{step[0]!r}]"
+        for step in steps
     )

@@ -3,46 +3,50 @@
 import contextlib
 import enum
 import hashlib
+import inspect
 import os
+import pathlib
 import sys
-import time
 import types
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trainshed.runtime.reach import is_users_module
-from trainshed.state import functions, imports, outside
+from trainshed.state import function_parts, functions, imports, outside, sets, small_values
 from trainshed.state.outside import Outside
-from trainshed.state.parcel import Parcel
-from trainshed.state.pickler import Pickler
-from trainshed.state.trip import Trip
 
 Path = tuple[str, ...]
 
 # A package with more modules than this is a library, though it is installed from its sources.
 _MOST_MODULES = 300
-# A value that takes longer to pickle, or is larger, is taken to have changed.
-_COMPARE_SECONDS = 0.02
-_COMPARE_BYTES = 1 << 20
+# Of what an import has made, each snapshot holds the values up to this size.
+_KEEP_BYTES = 16 << 10
 _SCALARS = (str, bytes, int, float, complex, bool, type(None))
 _CODE = (type, types.FunctionType, types.BuiltinFunctionType, types.ModuleType)
 
 
+class Import(NamedTuple):
+    """What importing a module has made, for another process to compare with its own."""
+
+    file: str
+    # The digest of the file.
+    source: bytes
+    # The digest of each member's content and, if it is small, the parts of its parcel.
+    members: dict[Path, tuple[bytes, list[bytes] | None]]
+
+
 @dataclass
 class _AsImported:
-    modify_time: int | None
+    record: Import
     # Each member's identity or, for a scalar, its value; and the digest of its content.
     members: dict[Path, tuple[object, bytes | None]]
 
 
-class _TooLarge(BaseException):
-    """Not an `Exception`, so that it is not taken for a fault of the value in hand."""
-
-
 _imported: dict[str, _AsImported] = {}
-_own: tuple[int, list[str]] = (0, [])
+# How many modules were loaded when last looked at, the user's own, and the packages too large.
+_own: tuple[int, list[str], set[str]] = (0, [], set())
 
 
 def watch() -> None:
@@ -52,12 +56,22 @@ def watch() -> None:
 
 def names() -> list[str]:
     """Of the user's own modules that have been imported."""
+    return [name for name in _sort_modules()[0] if name in sys.modules]
+
+
+def is_users(module: object) -> bool:
+    """Whether the module of that name is the notebook, or one of the user's own."""
+    return is_users_module(module) and str(module).partition(".")[0] not in _sort_modules()[1]
+
+
+def _sort_modules() -> tuple[list[str], set[str]]:
     global _own  # noqa: PLW0603
     if _own[0] != len(sys.modules):
         found = [name for name in list(sys.modules) if _is_own(name)]
         sizes = Counter(name.partition(".")[0] for name in found)
-        _own = (len(sys.modules), [n for n in found if sizes[n.partition(".")[0]] <= _MOST_MODULES])
-    return [name for name in _own[1] if name in sys.modules]
+        large = {package for package, size in sizes.items() if size > _MOST_MODULES}
+        _own = (len(sys.modules), [n for n in found if n.partition(".")[0] not in large], large)
+    return _own[1:]
 
 
 def _is_own(name: str) -> bool:
@@ -67,28 +81,37 @@ def _is_own(name: str) -> bool:
     return is_source and name not in ("__main__", "sitecustomize") and is_users_module(name)
 
 
-def modify_times() -> dict[str, int]:
-    """Of each module's file, when it was imported."""
-    known = ((name, _imported.get(name)) for name in names())
-    return {name: each.modify_time for name, each in known if each and each.modify_time}
+def as_imported() -> dict[str, Import]:
+    """For the modules that have been imported since `watch`."""
+    return {name: _imported[name].record for name in names() if name in _imported}
 
 
 def _note_import(module: types.ModuleType) -> None:
-    if _is_own(module.__name__):
-        members = {path: (_identity(each), _digest(each)) for path, each in _members(module)}
-        _imported[module.__name__] = _AsImported(_modify_time(module), members)
-
-
-def _modify_time(module: types.ModuleType) -> int | None:
+    if not _is_own(module.__name__):
+        return
+    file, source = str(module.__file__), b""
     with contextlib.suppress(OSError):
-        return os.stat(module.__file__ or "").st_mtime_ns
-    return None
+        source = hashlib.sha256(pathlib.Path(file).read_bytes()).digest()
+    noted = _imported[module.__name__] = _AsImported(Import(file, source, {}), {})
+    outside.touched.pop(module.__name__, None)
+    for path, value in _members(module):
+        content = None if _is_code(value) else small_values.pickled(value)
+        noted.members[path] = (_identity(value), content.digest if content else None)
+        if not content or not content.whole:
+            continue
+        # A set, or code that names its file, pickles differently in another process or folder.
+        if not any(sets.sets_in(value)) and os.fsencode(file) not in content.parts[0]:
+            is_small = sum(map(len, content.parts)) <= _KEEP_BYTES
+            noted.record.members[path] = (content.digest, content.parts if is_small else None)
 
 
 def _members(holder: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Those of a module, and of the classes that it defines."""
+    """Those of a module, of the classes that it defines, and what their functions remember."""
     module = holder.__module__ if path else holder.__name__
     for name, member in list(vars(holder).items()):
+        if _is_own_function(member):
+            parts = function_parts.parts_of(member).items()
+            yield from (((*path, name, key), each) for key, each in parts if not _is_code(each))
         if name == "_abc_impl" or (name.startswith("__") and not _is_from_notebook(member)):
             continue
         yield (*path, name), member
@@ -98,6 +121,14 @@ def _members(holder: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
             ".".join((*path, name)),
         ):
             yield from _members(member, (*path, name))
+
+
+def _is_own_function(member: object) -> bool:
+    """Not one that a library wrote for the module, such as a dataclass's `__init__`."""
+    if type(member) is not types.FunctionType:
+        return False
+    is_there = member.__code__.co_filename == member.__globals__.get("__file__")
+    return is_there and _is_own(member.__globals__.get("__name__", ""))
 
 
 def _is_from_notebook(member: object) -> bool:
@@ -112,52 +143,42 @@ def _is_code(member: object) -> bool:
 
 def _identity(value: object) -> object:
     """It must not keep the value alive."""
+    if type(value) is types.GeneratorType:
+        return id(value), inspect.getgeneratorstate(value)
     return (type(value), value) if type(value) in _SCALARS else id(value)
 
 
-def _digest(value: object) -> bytes | None:
-    if type(value) in _SCALARS or _is_code(value):
-        return b""
-    deadline = time.monotonic() + _COMPARE_SECONDS
-
-    def tick() -> None:
-        if time.monotonic() > deadline:
-            raise _TooLarge
-
-    # As a child would, so that nothing is read from a GPU.
-    pickler = Pickler(None, Trip(tick, in_child=True))
-    try:
-        pickler.dump(value)
-    except (_TooLarge, Exception):
-        return None
-    if sum(span.size for span in pickler.spans) > _COMPARE_BYTES:
-        return None
-    return hashlib.sha256(b"".join(Parcel.of([], pickler).parts)).digest()
-
-
 def capture() -> dict[str, Outside]:
-    found = {}
-    for name in names():
-        before = _imported[name].members if name in _imported else None
-        now = dict(_members(sys.modules[name]))
-        for path, value in now.items():
-            state = Outside(name, outside.assign, (path, value), goes_in_part=before is not None)
-            if _is_code(value) and not _was_assigned(name, path, value, before):
-                continue
-            if before is None:
-                state.perhaps_imported = not _is_code(value)
-            elif before.get(path, (None,))[0] == _identity(value):
-                if type(value) in _SCALARS:
-                    continue
-                digest = before[path][1]
-                state.put = outside.update
-                state.perhaps_imported = digest is None
-                state.as_imported = digest is not None and digest == _digest(value)
-            found[outside.title_of(name, path)] = state
-        for path in (before or {}).keys() - now.keys():
-            if len(path) == 1 or path[:-1] in now:
-                found[outside.title_of(name, path)] = Outside(name, outside.delete, (path,))
-    return found
+    return {
+        outside.title_of(name, state.args[0]): state for name in names() for state in _state(name)
+    }
+
+
+def _state(name: str) -> Iterator[Outside]:
+    before = _imported[name].members if name in _imported else None
+    now, touched = dict(_members(sys.modules[name])), outside.touched[name]
+    for path, value in now.items():
+        if _is_code(value) and not _was_assigned(name, path, value, before):
+            continue
+        is_same = before is not None and before.get(path, (None,))[0] == _identity(value)
+        if is_same and type(value) in _SCALARS and path not in touched:
+            continue
+        state = Outside(name, outside.assign, (path, value), goes_in_part=before is not None)
+        if before is None:
+            state.perhaps_imported = not _is_code(value)
+        elif is_same and type(value) not in _SCALARS:
+            state.put = outside.update
+            state.digest_at_import = None if path in touched else before[path][1]
+            state.perhaps_imported = before[path][1] is None
+        else:
+            touched.add(path)
+        if function_parts.is_part(sys.modules[name], path):
+            state.put = function_parts.put
+        yield state
+    # The others that are touched are loggers, which go by their names.
+    for path in {*(before or ()), *(each for each in touched if type(each) is tuple)} - now.keys():
+        if len(path) == 1 or path[:-1] in now:
+            yield Outside(name, outside.delete, (path,))
 
 
 def _was_assigned(module: str, path: Path, code: object, before: dict[Path, Any] | None) -> bool:
@@ -172,9 +193,3 @@ def _was_assigned(module: str, path: Path, code: object, before: dict[Path, Any]
     return named != path[-1] or (
         getattr(code, "__module__", module) != module and functions.is_importable(code)
     )
-
-
-def edited_since(times: dict[str, int]) -> list[str]:
-    """The modules that were imported here from a file other than the one with that time."""
-    now = modify_times()
-    return [name for name, then in times.items() if now.get(name, then) != then]

@@ -244,7 +244,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return ruled
         if issubclass(cls, enum.Enum):
             self.constant(value)
-        elif name := _name_in_library(value):
+        elif name := name_in_library(value):
             self.constant(value)
             return getattr, (sys.modules[cls.__module__], name)
         reducer = self.dispatch_table.get(cls)
@@ -266,7 +266,7 @@ def _key_of(value: object) -> str:
     return value.absent_key if type(value) is Absent else f"{_PROCESS_KEY}:{id(value)}"
 
 
-def _name_in_library(value: object) -> str | None:
+def name_in_library(value: object) -> str | None:
     """Finds the likes of `os.environ` and the generator behind `random.shuffle`.
 
     A copy of one would no longer be the library's own.

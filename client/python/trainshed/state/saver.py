@@ -151,7 +151,7 @@ class Saver:
     def _take(self, order: Order) -> _Taken:
         libraries, losses = settings.capture(mid_cell=order.mid_cell)
         outside, more_losses = self.environs.capture(mid_cell=order.mid_cell)
-        note = [self.surroundings.changes(), libraries, [], own_modules.modify_times()]
+        note = [self.surroundings.changes(), libraries, [], own_modules.as_imported()]
         variables = variables_of(self.namespace) | outside
         order.store.folder.mkdir(parents=True, exist_ok=True, mode=0o700)
         return _Taken(order, self._number, variables, losses | more_losses, note)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from trainshed.state import functions, outside, own_modules, settings
+from trainshed.state import functions, outside, reimports, settings
 from trainshed.state.errors import describe
 from trainshed.state.parcel import Parcel, load_each
 from trainshed.state.reduction import Namespace
@@ -84,7 +84,7 @@ def bring_back(
 ) -> Restored:
     """Puts a snapshot's state in place. `leave_out` says why a parcel is not to be loaded."""
     saved = contents.saved
-    changes, libraries, submodules, *modify_times = contents.note
+    changes, libraries, submodules = contents.note[:3]
     restored = Restored(saved.label, lost=dict(saved.skipped))
     own = len(contents.parcels) - len(saved.unloaded)
     parcels: tuple[list[Parcel], list[Parcel]] = ([], [])
@@ -113,8 +113,6 @@ def bring_back(
     for name in sorted(saved.partial.keys() & held):
         lack = saved.partial[name].replace("it holds", "is without", 1)
         restored.changed.setdefault(name, []).append(lack)
-    for module in own_modules.edited_since(modify_times[0] if modify_times else {}):
-        restored.changed[f"the module {module}"] = ["has been edited, and now runs its new code"]
     return restored
 
 
@@ -194,6 +192,10 @@ class Snapshots:
                 ),
                 on_loading=on_loading,
             )
+            arrived = {name for parcel in contents.parcels for name in parcel.names}
+            # Snapshots of format 1 say nothing of imports.
+            for earlier in contents.note[3:]:
+                restored.changed |= reimports.reconcile(earlier, arrived | restored.lost.keys())
         self._unloaded = restored.unloaded
         self.saver.environs.skip_history()
         return restored

@@ -1,6 +1,7 @@
 """Objects of Python itself and of Jupyter that a plain pickle refuses, or gets wrong."""
 
 import functools
+import gc
 import importlib
 import io
 import os
@@ -8,6 +9,7 @@ import sys
 import threading
 import types
 import weakref
+from collections import OrderedDict
 from typing import Any
 
 from trainshed.state import functions
@@ -68,6 +70,13 @@ def _cell(sender: Sender, cell: types.CellType) -> Reduction:
     return functions.reduce_cell(cell)
 
 
+def _view(sender: Sender, view: Any) -> Reduction:
+    """A dictionary's keys, values or items, which go on following it."""
+    (mapping,) = gc.get_referents(view)
+    kind, _, method = type(view).__name__.partition("_")
+    return getattr(OrderedDict if kind == "odict" else dict, method), (mapping,)
+
+
 def _lock(sender: Sender, lock: Any) -> Reduction:
     # A reentrant lock says whether it is held in no other way.
     if not repr(lock).startswith("<unlocked"):
@@ -123,6 +132,9 @@ def refuse(what: str) -> Rule:
 RULES: dict[str, Rule] = {
     "_io._IOBase": _file,
     "builtins.cell": _cell,
+    "builtins.dict_keys": _view,
+    "builtins.dict_values": _view,
+    "builtins.dict_items": _view,
     "builtins.generator": refuse("a generator"),
     "builtins.memoryview": refuse("a memoryview"),
     "builtins.weakref": _weak_reference,

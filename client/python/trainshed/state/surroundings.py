@@ -19,7 +19,9 @@ class Surroundings:
         removed = self._environment.keys() - now.keys()
         path = [(index, entry) for index, entry in enumerate(sys.path) if entry not in self._path]
         folder = _working_folder()
-        return environment, removed, path, None if folder == self._folder else folder, self._folder
+        moved_to = None if folder == self._folder else folder
+        dropped = [entry for entry in self._path if entry not in sys.path]
+        return environment, removed, path, moved_to, self._folder, dropped
 
     def provide(self, name: str, value: str) -> None:
         """Sets a variable that is no change of a cell's, and so does not travel."""
@@ -34,18 +36,19 @@ class Surroundings:
             os.chdir(self._folder)
 
     def apply(self, changes: tuple[Any, ...]) -> None:
-        environment, removed, path, folder, *first_folder = changes
+        # Snapshots of format 1 lack the last two.
+        environment, removed, path, folder, first_folder, dropped = (*changes, None, ())[:6]
 
         def here(there: str) -> str:
             # A job that goes on from another has its own copy of an uploaded folder.
-            for old in filter(None, first_folder if self._folder else ()):
-                if f"{there}/".startswith(f"{old}/"):
-                    return f"{self._folder}{there.removeprefix(old)}"
+            if first_folder and self._folder and f"{there}/".startswith(f"{first_folder}/"):
+                return f"{self._folder}{there.removeprefix(first_folder)}"
             return there
 
         os.environb.update(environment)
         for name in removed:
             os.environb.pop(name, None)
+        sys.path[:] = [entry for entry in sys.path if entry not in dropped]
         for index, entry in path:
             if (moved := here(entry) if isinstance(entry, str) else entry) not in sys.path:
                 sys.path.insert(index, moved)

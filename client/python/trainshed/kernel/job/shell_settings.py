@@ -52,11 +52,13 @@ class ShellSettings:
         return {
             "extensions": sorted(self._shell.extension_manager.loaded),
             "magics": list(self._magics),
+            "futures": self._shell.compile.flags,
         }
 
     def before_variables(self, label: dict[str, Any]) -> dict[str, str]:
         """Returns why each thing that could not be done again failed."""
         self._magics = label.get("magics", [])
+        self._shell.compile.flags |= label.get("futures", 0)
         # Extensions come first, as they may put variables of their own in the namespace.
         lost = self._run([["load_ext", name] for name in label["extensions"]])
         return lost | self._run([each for each in self._magics if each[0] in _BEFORE_VARIABLES])
