@@ -181,6 +181,7 @@ class Agent:
     def _step(self, timeout: float | None = None) -> set[object]:
         """Waits for something to do and does it. Returns what was ready."""
         child = self._child
+        self._uplink.flush()  # What was sent between two steps must not wait out the poll.
         wanted: list[tuple[Any, int]] = [(self._signals, zmq.POLLIN), *self._uplink.interests()]
         if child and not child.notes.closed:
             wanted.append((child.notes.socket.fileno(), zmq.POLLIN))
