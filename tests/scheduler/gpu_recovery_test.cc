@@ -34,6 +34,26 @@ TEST_F(NeighboursTest, GrowthIsGrantedWhileThereIsRoomAndDoesNotShrinkBack) {
   EXPECT_EQ(Why(older_), "");
 }
 
+TEST_F(GpuTest, AJobThatIsPausedForHostMemoryKeepsWhatItWasGrantedOnItsGpu) {
+  AddGpu("a", GiB(16));
+  Submit(Declared(GiB(6)));
+  Request request = Undeclared();
+  request.memory.reset();
+  const JobId job = Submit(request);
+  Settle(job, GiB(2));
+  Submit(Declared(GiB(2) - Of(job).budget));
+  Ask(job, GiB(8));
+  ASSERT_GE(BudgetOf(job), GiB(8));
+
+  const Bytes edge = Of(job).budget;
+  for (int second = 0; second < 60; ++second) {
+    Apply(UsageReported{job, 1, edge + 1, edge + 1, edge, false, {{GiB(2), GiB(2)}}});
+    ReadFor(absl::Seconds(1));
+  }
+  ASSERT_THAT(Why(job), HasSubstr("paused"));
+  EXPECT_GE(BudgetOf(job), GiB(8));
+}
+
 TEST_F(NeighboursTest, TheOneThatGrewWaitsAndIsFirstToGetWhatComesFree) {
   Start();
   Ask(older_, GiB(12));
@@ -139,6 +159,28 @@ TEST_F(GpuTest, APausedJobGetsWhatANeighbourHasLongLeftUntouched) {
   ReadFor(absl::Seconds(1));
   EXPECT_EQ(BudgetOf(training), GiB(10));
   EXPECT_EQ(BudgetOf(script), GiB(6));
+}
+
+TEST_F(GpuTest, PausesThatFollowEachOtherKeepADeclaredJobOutForAMinuteAtMost) {
+  AddGpu("a", GiB(16));
+  std::vector<JobId> growers;
+  for (const char* like : {"one", "other"}) {
+    Settle(growers.emplace_back(Submit(Undeclared(like))), GiB(2));
+  }
+  const JobId brief = Submit(Capped(GiB(1)));
+  // It never settles, so its spare memory always seems about to come free.
+  Hold(Submit(Undeclared("starting")), GiB(1));
+  Ask(growers[0], GiB(8));
+  Finish(brief);
+
+  const JobId job = Submit(Capped(GiB(1)));
+  for (int turn = 1; turn <= 6; ++turn) {
+    ASSERT_THAT(Why(job), HasSubstr("which is paused"));
+    Ask(growers[turn % 2], GiB(8));
+    Tell(growers[(turn + 1) % 2], {GiB(2), GiB(2)});
+    Pass(absl::Seconds(10));
+  }
+  EXPECT_TRUE(Of(job).running);
 }
 
 TEST_F(NeighboursTest, AJobWithACheckpointDoesNotWaitForEver) {
