@@ -4,12 +4,14 @@ They hold no content, so this shows devices, copies and memory, and never a valu
 """
 
 import contextlib
+from pathlib import Path
 
 import pytest
 
 from harness import GIB, MIB, python, wait_until
 from kernel_driver import PACKAGE_HOME, SEGFAULT, Notebook, install_kernel
 from tests.python.magic.magic_notebook import MagicNotebook
+from trainshed.state.store import Store
 
 pytestmark = pytest.mark.release_only
 
@@ -68,12 +70,14 @@ def test_a_kernels_state_comes_back_on_the_gpu(notebook):
 def test_a_save_copies_each_storage_once_and_only_after_framework_code(notebook):
     notebook.ok(METER + MODEL)
     notebook.ok("rows = [{'id': n} for n in range(200_000)]\ndef harmless(): return len(rows)")
+    kernel = int(notebook.run("import os; os.getpid()").value)
 
     def copied_after(code):
         notebook.ok("%trainshed status")
         notebook.ok("before = copied()")
         # The save after the cell above copies too, and must have ended for the next to be judged.
         wait_for_save(notebook)
+        wait_until(lambda: not has_saver(kernel))
         notebook.ok(code)
         return int(notebook.run("copied() - before").value) - STATE_BYTES
 
@@ -84,6 +88,37 @@ def test_a_save_copies_each_storage_once_and_only_after_framework_code(notebook)
     notebook.ok("del model, optimizer, schedule, row")
     assert (
         int(notebook.run("import gc; gc.collect(); torch.cuda.memory_allocated()").value) < 80 * MIB
+    )
+
+
+def test_a_cell_that_does_not_wait_for_the_last_save_copies_only_after_framework_code(notebook):
+    notebook.ok(METER + MODEL)
+    notebook.ok(
+        "losses = [3.0, 2.0]; mixed = [1, row]\n"
+        "def best(): return min(losses)\n"
+        "def nudge(): mixed[1].add_(1)\n"
+        "def nudge_shown(): max(Out.items())[1](1)"
+    )
+    notebook.ok("%trainshed status")
+
+    def copied_after(code):
+        notebook.ok("before = copied(); row.add_")
+        notebook.ok(code)
+        return int(notebook.run("copied() - before").value) - STATE_BYTES
+
+    # As under Run All with a slow disk, no save ends before the next cell starts.
+    (folder,) = {path.parent for path in notebook.shed.home.rglob("snapshots/snapshot-*")}
+    with Store(folder).locked(lambda: None):
+        for code in ("losses.append(1.0)", "lowest = best()"):
+            assert copied_after(code) == 0
+        for code in ("mixed.pop().add_(1); mixed.append(row)", "nudge()", "nudge_shown()"):
+            assert copied_after(code) == STATE_BYTES
+
+
+def has_saver(kernel):
+    return any(
+        b" (trainshed-saver) " in (stat := read_head(path)) and int(stat.split()[3]) == kernel
+        for path in Path("/proc").glob("[0-9]*/stat")
     )
 
 
@@ -98,7 +133,7 @@ def wait_for_save(notebook):
 
 
 def read_head(path):
-    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError), path.open("rb") as file:
         return file.readline()
     return b""
 

@@ -10,7 +10,9 @@ import types
 from collections.abc import Collection
 
 from trainshed.state.functions import uses_of
-from trainshed.state.inventory import Inventory
+from trainshed.state.inventory import Inventory, Scan, variables_of
+from trainshed.state.reduction import Namespace
+from trainshed.state.trip import Trip
 
 _HARMLESS = frozenset(
     {"numpy", "pandas", "scipy", "sklearn", "matplotlib", "mpl_toolkits", "seaborn", "PIL", "tqdm"}
@@ -20,6 +22,7 @@ _HARMLESS = frozenset(
 _WAYS_OUT = frozenset(
     {"eval", "exec", "globals", "locals", "vars", "get_ipython", "__import__", "__main__"}
     | {"modules", "_getframe", "__globals__", "last_traceback", "last_value", "last_exc"}
+    | {"Out", "_oh"}
 )
 _IDLE_THREADS = ("ipykernel", "IPython", "tqdm", "trainshed")
 
@@ -27,11 +30,7 @@ _IDLE_THREADS = ("ipykernel", "IPython", "tqdm", "trainshed")
 def inert_names(inventory: Inventory) -> list[str]:
     """The variables through which no framework can be reached."""
     scans = inventory.scans
-    inert = {
-        name
-        for name, scan in scans.items()
-        if not scan.fault and all(map(_is_harmless, scan.pickler.origins))
-    }
+    inert = {name for name, scan in scans.items() if _holds_no_framework(scan)}
     while reaching := {
         name
         for name in inert
@@ -39,6 +38,33 @@ def inert_names(inventory: Inventory) -> list[str]:
     }:
         inert -= reaching
     return sorted(inert)
+
+
+def inert_names_in(source: str, namespace: Namespace, trip: Trip) -> set[str]:
+    """The variables that a cell can reach, if all of them are inert. It looks at no others."""
+    variables = variables_of(namespace)
+    names: set[str] = set()
+    codes = [_compile(source)]
+    while all(_is_inert(code, ()) for code in codes):
+        used = {name for code in codes for name in uses_of(code).globals} - names
+        if not (values := {name: variables[name] for name in used & variables.keys()}):
+            return names
+        scans = Inventory(values, namespace, trip).scans.values()
+        if not all(map(_holds_no_framework, scans)):
+            break
+        names |= values.keys()
+        codes = [code for scan in scans for code in scan.pickler.codes]
+    return set()
+
+
+def _holds_no_framework(scan: Scan) -> bool:
+    return not scan.fault and all(map(_is_harmless, scan.pickler.origins))
+
+
+def _compile(source: str) -> types.CodeType:
+    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
+    code: types.CodeType = compile(source, "", "exec", flags, dont_inherit=True)
+    return code
 
 
 def _is_harmless(module: str) -> bool:
@@ -61,7 +87,7 @@ def _is_inert(code: types.CodeType, other_names: Collection[str]) -> bool:
 def is_inert_cell(source: str, other_names: Collection[str]) -> bool:
     """`other_names` are all those that were bound before the cell, and were not inert."""
     try:
-        code = compile(source, "", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+        code = _compile(source)
     except (SyntaxError, ValueError):
         return False
     return _is_inert(code, other_names)

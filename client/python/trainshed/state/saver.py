@@ -24,6 +24,8 @@ from trainshed.state.trip import Trip, carry_on
 # Up to these it costs less to do the work than to fork.
 _PICKLE_HERE_SECONDS = 0.01
 _WRITE_HERE_BYTES = 4 << 20
+# The most that a cell waits while its variables are looked through.
+_LOOK_AHEAD_SECONDS = 0.05
 # After a child has died, so many saves do their pickling here.
 _SAVES_AFTER_A_DEATH = 5
 
@@ -109,6 +111,17 @@ class Saver:
             for child in list(self._children)
         )
 
+    def look_ahead(self, source: str) -> None:
+        """Before a cell, finds whether it is inert: the child that would tell may end too late."""
+        reaching = self._reaching
+        if self._copies and reaching and self.processes:
+            # As in a child, a value that is on a GPU is refused rather than copied.
+            trip = Trip(
+                _time_limit(_LOOK_AHEAD_SECONDS), Copies(self._copies.folder), in_child=True
+            )
+            with contextlib.suppress(_TooSlow, Exception), without_warnings():
+                reaching -= inert.inert_names_in(source, self.namespace, trip)
+
     def end_cell(self) -> None:
         """Gives up a save from the middle of the cell that has now ended."""
         if child := self._mid_cell_child:
@@ -192,12 +205,19 @@ class Saver:
             return taken.found
 
         order, number, pickled_here = taken.order, taken.number, contents is not None
+        reaching = self._reaching
+
+        # It must not keep the variables alive.
+        def ended(outcome: Outcome) -> None:
+            # Copies that were made since have a set of their own, of which this says nothing.
+            if reaching and outcome.value:
+                reaching.difference_update(outcome.value.get("inert", ()))
+            self._on_outcome(order, number, pickled_here, outcome)
+
         if small or not self._forks_at_all:
             self._forks_at_all = True
-            self._on_outcome(order, number, pickled_here, Outcome(write(carry_on)))
+            ended(Outcome(write(carry_on)))
         else:
-            # The callback must not keep the variables alive.
-            ended = lambda outcome: self._on_outcome(order, number, pickled_here, outcome)  # noqa: E731
             self._children.append(Child(write, self._patience, ended))
             self._mid_cell_child = self._children[-1] if order.mid_cell else None
 
@@ -257,8 +277,6 @@ class Saver:
             self._forks_at_all = not pickled_here
         if number == self._number:
             self.should_retry = bool(missed) or outcome.lost
-            if self._reaching is not None:
-                self._reaching = self._reaching - set(found.get("inert", ()))
         self._ended(order, number, problem)
 
     def _ended(self, order: Order, number: int, problem: str | None) -> None:

@@ -123,8 +123,9 @@ class Keeper:
         for folder in (self._snapshots.store.folder, self._progress):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def before_cell(self, *, visible: bool) -> None:
+    def before_cell(self, code: str, *, visible: bool) -> None:
         self.save()
+        self._snapshots.saver.look_ahead(code)
         if not visible:
             return
         self._cell = self._shell.execution_count

@@ -175,7 +175,7 @@ class Kernel(IPythonKernel):
         with self._between_cells:
             if is_main := in_main_thread() and not self._running_cells:
                 self._code = code
-                self._keeper.before_cell(visible=store_history and not silent)
+                self._keeper.before_cell(code, visible=store_history and not silent)
             self._running_cells += 1
         self._notes.send("running")
         try:
