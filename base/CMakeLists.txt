@@ -11,8 +11,8 @@ trainshed_library(base
 
 trainshed_library(base_rpc
   SOURCES rpc/access_code.cc rpc/blob_client.cc rpc/channel.cc rpc/editable_installs.cc
-          rpc/file_client.cc rpc/host_port.cc rpc/job_files.cc rpc/manifest.cc
-  DEPS base proto_services absl::flat_hash_map absl::flat_hash_set)
+          rpc/file_client.cc rpc/host_port.cc rpc/job_files.cc rpc/manifest.cc rpc/web_address.cc
+  DEPS base proto_services absl::flat_hash_map absl::flat_hash_set re2::re2)
 
 trainshed_library(base_json
   SOURCES rpc/json.cc

@@ -174,6 +174,16 @@ absl::Status Sync(const Path& path) {
   return fsync(file.get()) == 0 ? absl::OkStatus() : ErrnoError("sync", path);
 }
 
+absl::Status SyncAll(const std::vector<Path>& files) {
+  // Once all are being written, the first sync commits the journal for the others too.
+  for (const Path& path : files) {
+    ASSIGN_OR_RETURN(const Fd file, OpenFile(path, O_RDONLY));
+    sync_file_range(file.get(), 0, 0, SYNC_FILE_RANGE_WRITE);
+  }
+  for (const Path& path : files) RETURN_IF_ERROR(Sync(path));
+  return absl::OkStatus();
+}
+
 absl::Status MakeFolders(const Path& path, mode_t mode) {
   if (mkdir(path.c_str(), mode) == 0) return absl::OkStatus();
   if (errno == ENOENT && path.has_parent_path()) {

@@ -61,6 +61,8 @@ absl::Status WriteFile(const Path& path, std::string_view data);
 absl::Status ReplaceFile(const Path& path, std::string_view data);
 // Syncs a file, or the list of names in a folder.
 absl::Status Sync(const Path& path);
+// The same for many files, which then share most of the waiting.
+absl::Status SyncAll(const std::vector<Path>& files);
 
 // Makes the folder and its missing parents, with `mode` less the umask.
 absl::Status MakeFolders(const Path& path, mode_t mode = 0700);

@@ -27,7 +27,9 @@ inline constexpr char kTracerLibraryName[] = "libtrainshed-tracer.so";
 // A folder; see worker/supplied/.
 inline constexpr char kSuppliedPackagesName[] = "site-packages";
 
-// One of those two, as installed with the running program.
+// A folder with uv, py-spy and our own scripts; see worker/supplied/ too.
+inline constexpr char kToolsName[] = "tools";
+// One of those, as installed with the running program.
 absl::StatusOr<Path> InstalledLibrary(std::string_view name);
 
 }  // namespace trainshed

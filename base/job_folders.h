@@ -33,6 +33,11 @@ struct JobFolders {
   Path output() const { return root / "output"; }
   // Emptied for each attempt.
   Path metrics() const { return Local() / "metrics"; }
+  // The same for our callback in Lightning, which finds it by the name of the one above.
+  Path observed() const { return Local() / "metrics.observed"; }
+  // What attempts have been given of the job's piped input, and a mark that it was all.
+  Path piped_input() const { return root / "stdin"; }
+  Path piped_input_ended() const { return root / "stdin-ended"; }
   // Made afresh for each attempt that has a GPU.
   Path guard_tally() const { return Local() / "guard"; }
   Path checkpoints() const { return root / "checkpoints"; }

@@ -36,4 +36,23 @@ absl::StatusOr<std::optional<LogFrame>> DecodeFrame(std::string_view bytes, Byte
   return LogFrame{static_cast<LogStream>(header & 0xff), bytes.substr(kFrameHeaderSize, size)};
 }
 
+Bytes ScanFrames(std::string_view bytes, Bytes offset,
+                 absl::FunctionRef<void(Bytes, const LogFrame&)> visit) {
+  const auto is_stream = [](char byte) {
+    return byte >= static_cast<char>(LogStream::kStdout) &&
+           byte <= static_cast<char>(LogStream::kObserved);
+  };
+  Bytes at = 0;
+  while (at + kFrameHeaderSize <= std::ssize(bytes)) {
+    // A header holds a check of its own offset, which is how one is found amid other bytes.
+    const absl::StatusOr<std::optional<LogFrame>> frame =
+        is_stream(bytes[at]) ? DecodeFrame(bytes.substr(at), offset + at)
+                             : absl::OutOfRangeError("");
+    if (frame.ok() && !frame->has_value()) break;
+    if (frame.ok()) visit(offset + at, **frame);
+    at += frame.ok() ? (*frame)->size() : 1;
+  }
+  return offset + at;
+}
+
 }  // namespace trainshed

@@ -8,13 +8,14 @@
 #include <string>
 #include <string_view>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/units.h"
 
 namespace trainshed {
 
 // The numbers are those of trainshed.v1.LogStream.
-enum class LogStream : uint8_t { kStdout = 1, kStderr, kNotice, kMetrics };
+enum class LogStream : uint8_t { kStdout = 1, kStderr, kNotice, kMetrics, kObserved };
 
 inline constexpr Bytes kFrameHeaderSize = 8;
 inline constexpr Bytes kMaxFramePayload = KiB(64);
@@ -32,5 +33,10 @@ std::string EncodeFrame(const LogFrame& frame, Bytes offset);
 // The frame at the front of `bytes`, which were read at `offset`; nothing if they end before it
 // does. OUT_OF_RANGE if no frame starts there.
 absl::StatusOr<std::optional<LogFrame>> DecodeFrame(std::string_view bytes, Bytes offset);
+
+// Calls `visit` with each whole frame of `bytes` and its offset, passing over anything else. The
+// bytes were read at `offset`, where no frame need start. Returns the offset that it got to.
+Bytes ScanFrames(std::string_view bytes, Bytes offset,
+                 absl::FunctionRef<void(Bytes, const LogFrame&)> visit);
 
 }  // namespace trainshed

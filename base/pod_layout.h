@@ -14,10 +14,12 @@ inline constexpr char kSecretFolder[] = "/trainshed/secret";
 // On the volume claim.
 inline constexpr char kJobFolder[] = "/trainshed/job";
 inline constexpr char kHome[] = "/trainshed/home";
+inline constexpr char kCache[] = "/trainshed/cache";
 
-// The worker's arguments. The first two are for the init container.
+// The worker's arguments. The first is for the init container, and the next two may follow it.
 inline constexpr char kInjectFlag[] = "--inject";
-inline constexpr char kInjectTrainerFlag[] = "--inject-with-trainer";
+inline constexpr char kWithTrainerFlag[] = "--with-trainer";
+inline constexpr char kWithUvFlag[] = "--with-uv";
 inline constexpr char kRunFlag[] = "--pod";
 
 }  // namespace trainshed::pod

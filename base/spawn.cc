@@ -62,6 +62,37 @@ absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const StandardStre
   return child;
 }
 
+// Forks, since posix_spawn cannot change the account.
+absl::StatusOr<pid_t> SpawnAs(std::vector<std::string> command,
+                              std::vector<std::string> environment, int output,
+                              const std::optional<Account>& account) {
+  const std::vector<char*> arguments = NullTerminated(command);
+  const std::vector<char*> variables = NullTerminated(environment);
+  ASSIGN_OR_RETURN(const Fd input, OpenFile("/dev/null", O_RDONLY));
+  ASSIGN_OR_RETURN(Pipe report, MakePipe());
+  const pid_t pid = fork();
+  if (pid < 0) return ErrnoError("fork");
+  if (pid == 0) {
+    setsid();
+    dup2(input.get(), STDIN_FILENO);
+    dup2(output, STDOUT_FILENO);
+    dup2(output, STDERR_FILENO);
+    // RocksDB and gRPC may have opened descriptors that would survive the exec.
+    const int reporter = dup3(report.writer.get(), STDERR_FILENO + 1, O_CLOEXEC);
+    CloseDescriptorsFrom(STDERR_FILENO + 2);
+    if (!account || BecomeAccount(*account))
+      execve(arguments[0], arguments.data(), variables.data());
+    const char error = static_cast<char>(errno);
+    [[maybe_unused]] const ssize_t written = write(reporter, &error, 1);
+    _exit(EXIT_FAILURE);
+  }
+  report.writer.Close();
+  const std::string error = ReadAll(report.reader).value_or("");
+  if (error.empty()) return pid;
+  errno = static_cast<unsigned char>(error[0]);
+  return ErrnoError("run", command.front());
+}
+
 absl::StatusOr<std::string> OutputOf(std::vector<std::string> command) {
   ASSIGN_OR_RETURN(Pipe output, MakePipe());
   ASSIGN_OR_RETURN(const pid_t child,

@@ -4,10 +4,12 @@
 #include <sys/types.h>
 #include <unistd.h>
 
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "base/account.h"
 
 namespace trainshed {
 
@@ -30,6 +32,12 @@ struct StandardStreams {
 // its own and every signal at its default, so neither our Ctrl-C nor our signal settings reach it.
 absl::StatusOr<pid_t> Spawn(std::vector<std::string> command, const StandardStreams& streams,
                             std::vector<std::string> environment = OwnEnvironment());
+
+// Starts the program at the path `command[0]` in a session of its own, as `account` if there is
+// one. `output` takes its errors too. Returns once the program has been loaded.
+absl::StatusOr<pid_t> SpawnAs(std::vector<std::string> command,
+                              std::vector<std::string> environment, int output,
+                              const std::optional<Account>& account);
 
 // Runs `command` to its end, and returns what it printed. Its errors and its status are ignored.
 absl::StatusOr<std::string> OutputOf(std::vector<std::string> command);

@@ -19,4 +19,9 @@ inline constexpr char kMarkerFile[] = "marker";
 // has the result. While it stands, another worker can deliver what a dead one left.
 inline constexpr char kAssignmentFile[] = "assignment";
 
+// A worker with this argument has no spool. It only posts the notification of the assignment that
+// the variable holds, in base64.
+inline constexpr char kNotifyFlag[] = "--notify";
+inline constexpr char kNotifyVariable[] = "TRAINSHED_ASSIGNMENT";
+
 }  // namespace trainshed::spool

@@ -63,6 +63,19 @@ bool LooksSecret(std::string_view name) {
       kWords, [&](const char* word) { return absl::StrContainsIgnoreCase(name, word); });
 }
 
+std::string WithoutPasswords(std::string_view text) {
+  std::string clean;
+  for (size_t scheme = 0; (scheme = text.find("://")) != std::string_view::npos;) {
+    clean += text.substr(0, scheme + 3);
+    text.remove_prefix(scheme + 3);
+    const size_t at = text.substr(0, text.find_first_of("/ \n")).rfind('@');
+    if (at == std::string_view::npos) continue;
+    clean += "****";
+    text.remove_prefix(at);
+  }
+  return clean.append(text);
+}
+
 std::string Count(int64_t count, std::string_view noun) {
   return absl::StrCat(count, " ", noun, count == 1 ? "" : "s");
 }

@@ -17,6 +17,9 @@ std::string Printable(std::string_view bytes, size_t max_bytes = 1000);
 // Whether a variable's name suggests a token, a key or a password.
 bool LooksSecret(std::string_view name);
 
+// `text` with "****" for the name and password in each of its URLs.
+std::string WithoutPasswords(std::string_view text);
+
 // "1 job", "2 jobs".
 std::string Count(int64_t count, std::string_view noun);
 

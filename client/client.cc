@@ -1,5 +1,6 @@
 #include "client/client.h"
 
+#include <cstdlib>
 #include <optional>
 
 #include "absl/strings/str_cat.h"
@@ -85,6 +86,8 @@ bool IsGone(const ProcessId& process) {
 
 absl::StatusOr<Client> Client::Connect(Endpoint endpoint, ClientOptions options) {
   if (endpoint.network) {
+    // gRPC's own resolver knows only DNS and /etc/hosts, and not mDNS or the rest of NSS.
+    setenv("GRPC_DNS_RESOLVER", "native", /*overwrite=*/1);
     Connection connection = Connection::ToNetwork(*endpoint.network, endpoint.token);
     const absl::Status first =
         CallOnce(connection, &Stub::GetServer, v1::GetServerRequest()).status();
@@ -137,17 +140,22 @@ absl::StatusOr<v1::Job> Client::Resume(v1::ResumeJobRequest request) const {
   return JobOf(Call(&Stub::ResumeJob, request));
 }
 
-absl::StatusOr<v1::Job> Client::Get(std::string_view id) const {
-  return JobOf(Call(&Stub::GetJob, RequestFor<v1::GetJobRequest>(id)));
+absl::StatusOr<v1::Job> Client::Get(std::string_view id, bool with_diff) const {
+  auto request = RequestFor<v1::GetJobRequest>(id);
+  request.set_with_diff(with_diff);
+  return JobOf(Call(&Stub::GetJob, request));
 }
 
 absl::StatusOr<std::vector<v1::Job>> Client::List(int enough,
-                                                  const std::vector<v1::JobState>& states) const {
+                                                  const std::vector<v1::JobState>& states,
+                                                  std::string_view name) const {
   std::vector<v1::Job> jobs;
   v1::ListJobsRequest request;
   request.mutable_states()->Assign(states.begin(), states.end());
+  request.set_name(EscapeStrayBytes(name));
   do {
-    request.set_page_size(std::min(kJobsInPage, enough - static_cast<int>(jobs.size())));
+    request.set_page_size(
+        name.empty() ? std::min(kJobsInPage, enough - static_cast<int>(jobs.size())) : kJobsInPage);
     ASSIGN_OR_RETURN(v1::ListJobsResponse page, Call(&Stub::ListJobs, request));
     for (v1::Job& job : *page.mutable_jobs()) jobs.push_back(std::move(job));
     request.set_page_token(page.next_page_token());
@@ -209,6 +217,16 @@ absl::StatusOr<v1::Job> Client::Follow(v1::FollowJobRequest request, OnResponse 
     if (!IsTransient(status)) return ExplainRefusal(endpoint_, std::move(status));
     RETURN_IF_ERROR(request.snapshot() ? Reconnect() : ReconnectFollower(request.id()));
   }
+}
+
+absl::StatusOr<v1::LogPosition> Client::FindLogTail(const v1::FollowJobRequest& follow,
+                                                    int64_t lines) const {
+  auto request = RequestFor<v1::FindLogTailRequest>(follow.id());
+  request.set_lines(lines);
+  request.set_attempt(follow.start().attempt());
+  *request.mutable_streams() = follow.streams();
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::FindLogTail, request));
+  return response.start();
 }
 
 absl::StatusOr<v1::Job> Client::Wait(std::string_view id) const {

@@ -14,6 +14,7 @@
 #include "base/rpc/channel.h"
 #include "base/rpc/file_client.h"
 #include "client/endpoint.h"
+#include "client/job_channel.h"
 #include "trainshed/v1/job_service.pb.h"
 #include "trainshed/v1/user_service.pb.h"
 
@@ -47,10 +48,11 @@ class Client {
   absl::StatusOr<v1::Job> Rerun(std::string_view id) const;
   // The same goes for the request's key.
   absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request) const;
-  absl::StatusOr<v1::Job> Get(std::string_view id) const;
+  absl::StatusOr<v1::Job> Get(std::string_view id, bool with_diff = false) const;
   // Newest first. It asks for no more once it has `enough`.
   absl::StatusOr<std::vector<v1::Job>> List(int enough = std::numeric_limits<int>::max(),
-                                            const std::vector<v1::JobState>& states = {}) const;
+                                            const std::vector<v1::JobState>& states = {},
+                                            std::string_view name = "") const;
   absl::StatusOr<v1::Job> Cancel(std::string_view id, bool force) const;
   absl::Status Remove(std::string_view id, bool force) const;
   absl::Status MarkFetched(const v1::Job& job) const;
@@ -60,6 +62,9 @@ class Client {
   // for a snapshot it waits for the server for as long as it takes, and starts a private one again
   // only after a crash.
   absl::StatusOr<v1::Job> Follow(v1::FollowJobRequest request, OnResponse on_response) const;
+  // Where to start `follow` for only its last `lines`.
+  absl::StatusOr<v1::LogPosition> FindLogTail(const v1::FollowJobRequest& follow,
+                                              int64_t lines) const;
   // Returns the job once it has ended.
   absl::StatusOr<v1::Job> Wait(std::string_view id) const;
 
@@ -76,7 +81,10 @@ class Client {
   // Returns the link. `host` is as in OpenDashboardRequest.
   absl::StatusOr<std::string> OpenDashboard(std::string_view host) const;
 
-  // Neither may outlive this object, nor a move of it.
+  // None may outlive this object, nor a move of it.
+  std::unique_ptr<JobChannel> NewChannel() const {
+    return std::make_unique<JobChannel>(&connection_);
+  }
   BlobClient Blobs() const;
   FileClient Files() const;
 

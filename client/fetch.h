@@ -17,6 +17,8 @@ struct Fetched {
   std::vector<std::string> edited;
   // One line for each file that could not be read: which, and why.
   std::vector<std::string> missing;
+  // Logs that the job is still adding to, which were copied as far as they went.
+  std::vector<std::string> growing;
 };
 
 // Copies what `request` names into `destination`, and writes nowhere else. If that is all of the

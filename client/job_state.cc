@@ -1,6 +1,8 @@
 #include "client/job_state.h"
 
+#include <algorithm>
 #include <csignal>
+#include <functional>
 
 namespace trainshed {
 
@@ -13,6 +15,19 @@ std::vector<std::string> WarningsOf(const v1::Job& job) {
   if (job.attempts().empty()) return {};
   const auto& warnings = job.attempts().rbegin()->warnings();
   return {warnings.begin(), warnings.end()};
+}
+
+const v1::Progress& ProgressOf(const v1::Job& job) {
+  const auto found = std::find_if(job.attempts().rbegin(), job.attempts().rend(),
+                                  std::mem_fn(&v1::Attempt::has_progress));
+  return found == job.attempts().rend() ? v1::Progress::default_instance() : found->progress();
+}
+
+std::optional<double> MetricOf(const v1::Job& job, std::string_view name) {
+  const v1::Progress& progress = ProgressOf(job);
+  if (name == "loss" && progress.has_loss()) return progress.loss();
+  const auto found = std::ranges::find(progress.metrics(), name, &v1::Metric::name);
+  return found == progress.metrics().end() ? std::nullopt : std::optional(found->value());
 }
 
 int ExitStatusOf(const v1::Job& job) {

@@ -35,7 +35,9 @@ std::string_view WhyUntrusted(const NetworkAddress& server) {
 // Empty if gRPC's own words will have to do.
 std::string_view FindCause(const NetworkAddress& server, const absl::Status& status) {
   if (Mentions(status, {"connection refused"})) return "nothing listens there (connection refused)";
-  if (Mentions(status, {"dns resolution", "errors resolving"})) return "its name is unknown";
+  if (Mentions(status,
+               {"dns resolution", "errors resolving", "address lookup failed", "getaddrinfo"}))
+    return "its name is unknown";
   if (Mentions(status, {"no route to host", "is unreachable"})) return "there is no route to it";
   if (Mentions(status, {"verify failed"})) return WhyUntrusted(server);
   if (Mentions(status, {"hostname verification", "not in peer certificate"})) {

@@ -15,7 +15,7 @@
 namespace trainshed {
 namespace {
 
-// The server syncs each file, so small ones sent one by one would mostly wait for its disk.
+// The server syncs each file, so files sent one by one would often wait for its disk.
 constexpr size_t kParallelSends = 4;
 constexpr size_t kSkippedPathsNamed = 10;
 constexpr int kMostResends = 2;
@@ -88,7 +88,11 @@ absl::StatusOr<std::string> UploadFolder(const Client& client, const Path& root,
                                       : absl::StrCat("sending ", Count(std::ssize(changed), "file"),
                                                      " (", FormatSize(changed_bytes), ")")));
   ReportSkipped(plan, notify);
-  RETURN_IF_ERROR(SendFiles(blobs, root, changed));
+  ASSIGN_OR_RETURN(const BlobClient::Entries large,
+                   blobs.SendSmallFiles(changed, [&](const v1::ManifestEntry& entry) {
+                     return root / entry.path();
+                   }));
+  RETURN_IF_ERROR(SendFiles(blobs, root, large));
   return blobs.SendManifest(plan.manifest);
 }
 

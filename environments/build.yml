@@ -21,6 +21,9 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - cloudpickle=3.1  # Workers supply it, with the Python client, to jobs that lack them.
+  # Programs that are installed beside the worker: they make jobs' environments, and read stacks.
+  - uv=0.12
+  - py-spy=0.4
   # The built-in trainer.
   - onednn=3.13=omp*
   - hdf5=1.14=nompi*

@@ -39,6 +39,9 @@ proto_library(proto_records PROTOS trainshed/store/v1/job_files.proto
                                    trainshed/store/v1/records.proto)
 target_link_libraries(proto_records PUBLIC proto_messages)
 
+proto_library(proto_events PROTOS tensorboard/event.proto)
+target_link_libraries(proto_events PUBLIC protobuf::libprotobuf)
+
 # Nothing refers to its code, so link it as a whole archive.
 proto_library(proto_health PROTOS grpc/health/v1/health.proto)
 target_link_libraries(proto_health PUBLIC protobuf::libprotobuf)

@@ -156,6 +156,8 @@ struct StartAttempt {
   int microbatch = 0;
   // Why it runs on the CPU, if the job would have had a GPU.
   std::string placement;
+  // As in Attempt.
+  bool prepare_only = false;
 };
 
 struct SetBudget {
@@ -178,6 +180,8 @@ struct EndAttempt {
   // What happens next, in one sentence. Empty after a success or a cancel.
   std::string recovery;
   History history;
+  // It has only made its environment. It is taken off the record until it starts again.
+  bool prepared = false;
 };
 
 enum class Ending { kSucceeded, kFailed, kCancelled };

@@ -70,6 +70,8 @@ struct Request {
   absl::Duration timeout = absl::InfiniteDuration();
   absl::Duration lease = absl::InfiniteDuration();
   std::string owner;
+  // It has Python packages to install, which must not keep a GPU waiting.
+  bool has_environment = false;
 
   std::optional<Cap> HostCap(bool has_gpu) const {
     return has_gpu && memory_is_for_cpu ? std::nullopt : memory;
@@ -98,6 +100,8 @@ struct History {
   bool fell_back = false;
   int microbatch = 0;
   absl::Duration run_time;
+  // Its environment has been made.
+  bool prepared = false;
 };
 
 // The numbers are those of trainshed.v1.Phase.
@@ -146,6 +150,9 @@ struct Attempt {
   // Its workers have the ranks from 0 up to this.
   int workers = 1;
   std::optional<Stop> stop;
+  // It is to have GPUs, but only makes its environment for now. If that goes well it returns to the
+  // queue, and starts again under the same number.
+  bool prepare_only = false;
 
   const Share& host() const { return shares.front(); }
   std::span<const Share> gpus() const { return std::span(shares).subspan(1); }
@@ -159,6 +166,7 @@ struct Job {
   std::optional<Attempt> attempt;
 
   bool MayUseGpu() const { return !request.gpu.kinds.empty() && !history.fell_back; }
+  bool PreparesBeforeGpus() const { return request.has_environment && !history.prepared; }
   // Whether a stop costs it only time. A job that runs on demand would start again, but what its
   // client was doing would not.
   bool MayRerun() const {

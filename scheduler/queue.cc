@@ -145,7 +145,8 @@ class Admission {
     state_.actions.emplace_back(
         StartAttempt{job.id, job.history.attempts, std::move(placement.attempt.shares),
                      placement.attempt.workers, job.history.microbatch,
-                     why.empty() ? "" : absl::StrCat("It runs on the CPU: ", why, ".")});
+                     why.empty() ? "" : absl::StrCat("It runs on the CPU: ", why, "."),
+                     placement.attempt.prepare_only});
   }
 
   State& state_;

@@ -97,6 +97,12 @@ class Scheduler::Impl {
     Entry* entry = FindAttempt(event.job, event.attempt);
     if (entry == nullptr) return;
     Job& job = entry->job;
+    if (entry->attempt().prepare_only && event.outcome.cause == Cause::kNone) {
+      const std::optional<Stop>& order = entry->attempt().stop;
+      if (!order || order->kind != StopKind::kCancel) return AwaitGpus(*entry);
+      // The command has not run, so this is no success that beats the cancel.
+      event.outcome.obeyed_stop = true;
+    }
     const Circumstances circumstances = pool_->Review(*entry, event.outcome);
     const Outcome& outcome = event.outcome;
     const std::optional<Stop> requested = entry->attempt().stop;
@@ -130,6 +136,17 @@ class Scheduler::Impl {
     }
     const bool by_request = requested && (stop || recovery.ending == Ending::kCancelled);
     End(event.job, *recovery.ending, by_request ? requested->summary : outcome.summary);
+  }
+
+  void AwaitGpus(Entry& entry) {
+    pool_->Close(entry, Cause::kNone, {});
+    state_.Close(entry);
+    History& history = entry.job.history;
+    --history.attempts;
+    history.prepared = true;
+    state_.actions.emplace_back(
+        EndAttempt{.job = entry.job.id, .history = history, .prepared = true});
+    EnqueueIfReady(entry);
   }
 
   void On(Observation& observation) {

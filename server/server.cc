@@ -22,6 +22,7 @@
 #include "server/executor/kubernetes/executor.h"
 #include "server/executor/local/cgroup_root.h"
 #include "server/executor/local/executor.h"
+#include "server/jobs/notifier.h"
 #include "server/machine/allocation.h"
 #include "server/machine/host_record.h"
 #include "server/machine/login_session.h"
@@ -199,20 +200,30 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   ChannelBoard channels;
   const JobFiles files(layout, store.get(), &blobs, local ? &accounts : nullptr);
   Janitor janitor(layout, store.get(), &blobs, &files, settings.retention);
+  Notifier notifier(layout, store.get(), executor.get());
+  RETURN_IF_ERROR(notifier.Recover());
   web::JobTally tally(absl::Now());
   Coordinator::Hooks hooks{.changed =
                                [&](JobId job) {
                                  workers.Wake(job);
                                  followers.Wake(job);
                                },
-                           .ended = [&](const JobRecord& record) { janitor.Tidy(record); },
+                           .ended =
+                               [&](const JobRecord& record) {
+                                 janitor.Tidy(record);
+                                 notifier.Add(record);
+                               },
                            .drained = stop,
                            .stored = [&](const JobRecord& record) { tally.Observe(record); }};
   ASSIGN_OR_RETURN(const std::unique_ptr<Coordinator> coordinator,
                    Coordinator::Recover({store.get(), &reserve, executor.get(), &probe, gpus.get()},
                                         std::move(hooks), config, make_pool, settings.max_queued));
   janitor.Open(coordinator.get());
-  const absl::Cleanup close_janitor = [&] { janitor.Close(); };
+  notifier.Open(coordinator.get());
+  const absl::Cleanup close_helpers = [&] {
+    notifier.Close();
+    janitor.Close();
+  };
   const Planner planner(layout.plans(), &blobs, &accounts);
   const Intake intake(
       {coordinator.get(), executor.get(), &blobs, &planner, &reserve, local ? &accounts : nullptr},
@@ -245,6 +256,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                   .own_certificate = network ? network->OwnCertificate() : "",
                   .pause_limit = settings.pause_limit,
                   .max_kept = settings.max_kept,
+                  .max_cache = settings.max_cache,
                   .info = Describe(layout, settings, config, host.headroom, *executor, network),
                   .changing_protections = changing_protections,
                   .stop = stop,

@@ -4,7 +4,7 @@
 # shellcheck disable=SC2154
 
 # Compiled into the programs or copied beside them, so no shared library leads to their licences.
-unlinked_packages=(cli11 cloudpickle cpp-httplib nlohmann_json)
+unlinked_packages=(cli11 cloudpickle cpp-httplib nlohmann_json py-spy uv)
 
 conda_field() { # RECORD FIELD
   sed -n "s/^ \{1,4\}\"$2\": \"\(.*\)\",\{0,1\}\$/\1/p" "$1"
@@ -28,8 +28,22 @@ copy_licence() { # CONDA_RECORD FOLDER
   fi
 }
 
+# Copies the toolchain's libraries that the programs need, and adds their packages to $records.
+copy_libraries() { # DESTINATION FOLDER PROGRAM...
+  local name path
+  while read -r name path; do
+    path=$(realpath "$path")
+    [[ $path == "$(realpath "$prefix")"/* ]] || continue
+    "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded -o "$1/$name" "$path"
+    records+=("$(grep -lF "\"lib/${path##*/}\"" "$prefix"/conda-meta/*.json | head -n 1)")
+  done < <(
+    cd "$2" && env -u LD_LIBRARY_PATH ldd "${@:3}" |
+      sed -n 's/^\t\([^ ]*\) => \(\/.*\) (0x.*/\1 \2/p' | sort -u
+  )
+}
+
 stage_tree() { # EMPTY_FOLDER
-  local prefix name path record
+  local prefix name record
   local libraries=$1/lib/trainshed docs=$1/share/doc/trainshed
   build installed
   prefix=$(environment build)
@@ -45,15 +59,8 @@ stage_tree() { # EMPTY_FOLDER
     # The plug-in has CUDA's runtime linked in.
     records+=("$prefix"/conda-meta/cuda-cudart-static_linux-64-[0-9]*.json)
   fi
-  while read -r name path; do
-    path=$(realpath "$path")
-    [[ $path == "$(realpath "$prefix")"/* ]] || continue
-    "$prefix/bin/x86_64-conda-linux-gnu-strip" --strip-unneeded -o "$libraries/$name" "$path"
-    records+=("$(grep -lF "\"lib/${path##*/}\"" "$prefix"/conda-meta/*.json | head -n 1)")
-  done < <(
-    cd "$root/build/release/bin" && env -u LD_LIBRARY_PATH ldd "${installed[@]##*/}" |
-      sed -n 's/^\t\([^ ]*\) => \(\/.*\) (0x.*/\1 \2/p' | sort -u
-  )
+  copy_libraries "$libraries" "$root/build/release/bin" "${installed[@]##*/}"
+  copy_libraries "$libraries/tools" "$prefix/bin" uv py-spy
   while read -r record; do
     copy_licence "$record" "$docs/third-party"
   done < <(printf '%s\n' "${records[@]}" | sort -u)
@@ -63,7 +70,8 @@ stage_tree() { # EMPTY_FOLDER
   # shellcheck disable=SC2016
   {
     "$prefix/bin/patchelf" --force-rpath --set-rpath '$ORIGIN/../lib/trainshed' "$1"/bin/*
-    "$prefix/bin/patchelf" --force-rpath --set-rpath '$ORIGIN' "$libraries"/*.so.*
+    "$prefix/bin/patchelf" --force-rpath --set-rpath '$ORIGIN' "$libraries"/*.so.* \
+      "$libraries"/tools/{uv,py-spy,*.so.*}
   }
   stage_gpu_check "$1"
 }

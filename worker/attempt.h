@@ -12,6 +12,7 @@
 #include "worker/link/control_channel.h"
 #include "worker/link/server_link.h"
 #include "worker/output/log_spool.h"
+#include "worker/reach/job_door.h"
 
 namespace trainshed::worker {
 
@@ -26,6 +27,7 @@ struct AttemptContext {
   const ServerLink* link = nullptr;
   ControlChannel* control = nullptr;
   LogSpool* spool = nullptr;
+  JobDoor* door = nullptr;
   // Hangs up if the warden dies.
   int warden = -1;
   // Called just before the command starts. An error prevents it.

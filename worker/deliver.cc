@@ -34,6 +34,7 @@ v1::AttendRequest UsageWhileDelivering(const v1::AttemptResult& result) {
   usage.set_peak_host_bytes(result.peak_host_bytes());
   for (const Bytes peak : result.peak_gpu_bytes()) usage.add_gpus()->set_peak_bytes(peak);
   *usage.mutable_warnings() = result.warnings();
+  if (result.has_progress()) *usage.mutable_progress() = result.progress();
   return usage;
 }
 
@@ -43,10 +44,14 @@ absl::Status Deliver(const AttemptContext& context, v1::AttemptResult result, Ch
   // The server may have dropped a blob or the end of the log since it took them.
   for (int tries = 0; tries < kDeliveryTries; ++tries) {
     if (tries > 0) RETURN_IF_ERROR(ShipLog(*context.spool, *context.link));
-    ASSIGN_OR_RETURN(
-        *result.mutable_results(),
-        SendResults(*context.workspace, context.claim_response->spec(), context.link->blobs(),
-                    result.cause() == v1::CAUSE_NONE ? kWaitForRoom : absl::ZeroDuration(), chore));
+    // After a worker that only prepares, the attempt is not over.
+    if (!context.claim_response->prepare_only() || result.cause() != v1::CAUSE_NONE) {
+      ASSIGN_OR_RETURN(
+          *result.mutable_results(),
+          SendResults(*context.workspace, context.claim_response->spec(), context.link->blobs(),
+                      result.cause() == v1::CAUSE_NONE ? kWaitForRoom : absl::ZeroDuration(),
+                      chore));
+    }
     status = context.link->ReportResult(result);
     if (!absl::IsFailedPrecondition(status)) break;
   }

@@ -10,10 +10,12 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <set>
 
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/log/log.h"
+#include "absl/strings/escaping.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -21,6 +23,7 @@
 #include "base/spool_layout.h"
 #include "base/status_macros.h"
 #include "worker/factory.h"
+#include "worker/notify.h"
 #include "worker/pod/entry.h"
 #include "worker/pod/inject.h"
 #include "worker/process/process_tree.h"
@@ -50,11 +53,27 @@ void SetUpSignals() {
   pthread_sigmask(SIG_BLOCK, &children, nullptr);
 }
 
-absl::Status Run(std::string_view mode) {
-  if (mode == pod::kInjectFlag || mode == pod::kInjectTrainerFlag) {
-    return Inject(pod::kOwnFolder, mode == pod::kInjectTrainerFlag);
+// The assignment that this process was given by a variable or in a pod's Secret. Else an empty one.
+v1::Assignment ReadOwnAssignment(bool in_pod) {
+  std::string bytes;
+  if (in_pod) bytes = ReadFile(Path(pod::kSecretFolder) / spool::kAssignmentFile).value_or("");
+  if (const char* encoded = std::getenv(spool::kNotifyVariable); !in_pod && encoded != nullptr)
+    absl::Base64Unescape(encoded, &bytes);
+  v1::Assignment assignment;
+  (void)assignment.ParseFromString(bytes);
+  return assignment;
+}
+
+absl::Status Run(const std::set<std::string_view>& flags) {
+  if (flags.contains(pod::kInjectFlag)) {
+    return Inject(pod::kOwnFolder, {.trainer = flags.contains(pod::kWithTrainerFlag),
+                                    .uv = flags.contains(pod::kWithUvFlag)});
   }
-  const bool in_pod = mode == pod::kRunFlag;
+  const bool in_pod = flags.contains(pod::kRunFlag);
+  if (in_pod || flags.contains(spool::kNotifyFlag)) {
+    if (const v1::Assignment own = ReadOwnAssignment(in_pod); own.has_notification())
+      return Notify(own);
+  }
   if (in_pod) {
     RETURN_IF_ERROR(EnterPod());
   } else if (struct stat input{}; fstat(STDIN_FILENO, &input) != 0 || !S_ISSOCK(input.st_mode)) {
@@ -96,7 +115,7 @@ absl::Status Run(std::string_view mode) {
 int main(int count, char** arguments) {
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kWarning);
-  const absl::Status status = trainshed::worker::Run(count == 2 ? arguments[1] : "");
+  const absl::Status status = trainshed::worker::Run({arguments + 1, arguments + count});
   if (status.ok()) return EXIT_SUCCESS;
   trainshed::WriteAll(STDERR_FILENO, absl::StrCat("trainshed-worker: ", status.message(), "\n"))
       .IgnoreError();

@@ -22,6 +22,7 @@
 #include "worker/process/leftovers.h"
 #include "worker/process/signals.h"
 #include "worker/process/traffic.h"
+#include "worker/reach/stacks.h"
 
 namespace trainshed::worker {
 namespace {
@@ -91,7 +92,11 @@ class JobMonitor {
         Wait(kKillInterval);
         continue;
       }
+      if (job_.door != nullptr) job_.door->guests().Serve();
       job_.tree->Refresh();
+      // What `exec` started ends with the attempt, and must not draw it out.
+      if ((command_ended_ || leftovers_) && job_.tree->has_guests() && Own().empty())
+        job_.tree->KillGuests();
       ObeyOrders();
       if (MonotonicNow() < kill_time_) Check();
       // However large the tree, watching it takes at most half of one CPU.
@@ -118,7 +123,10 @@ class JobMonitor {
 
   bool Paused() const { return watchdog_.paused() || job_.gpus->waiting(); }
 
+  std::vector<ProcessInfo> Own() const { return job_.tree->OwnProcesses(); }
+
   void OnEnded(pid_t pid, int status) {
+    if (job_.door != nullptr && job_.door->guests().OnEnded(pid, status)) return;
     // The failure of a trainer in the background is the job's.
     const bool work_failed = leftovers_ && leftovers_->HasWorked(pid) && status != 0;
     if (command_ended_ || (leftovers_ ? !work_failed : pid != job_.command)) return;
@@ -168,7 +176,7 @@ class JobMonitor {
 
   void Interrupt() {
     if (!spec_.retry().on_demand()) {
-      for (const ProcessInfo& process : job_.tree->processes()) SignalProcess(process.id, SIGINT);
+      for (const ProcessInfo& process : Own()) SignalProcess(process.id, SIGINT);
     }
     watchdog_.Reprieve();
     job_.gpus->RefuseToWaitUntil(MonotonicNow() + kTimeToTakeInterrupt);
@@ -188,16 +196,16 @@ class JobMonitor {
 
   absl::Duration CpuTime() const {
     absl::Duration sum;
-    for (const ProcessInfo& process : job_.tree->processes()) sum += process.cpu_time;
+    for (const ProcessInfo& process : Own()) sum += process.cpu_time;
     return sum;
   }
 
-  Bytes Traffic() { return traffic_.Sample(job_.tree->processes()); }
+  Bytes Traffic() { return traffic_.Sample(Own()); }
 
   // False until they have been seen at work.
   bool CheckLeftovers() {
     const bool had_worked = leftovers_.value().have_worked();
-    if (!leftovers_.value().Check(seen_.run_time, job_.tree->processes())) {
+    if (!leftovers_.value().Check(seen_.run_time, Own())) {
       command_ended_ = true;
       kill_time_ = MonotonicNow();
       return false;
@@ -212,11 +220,11 @@ class JobMonitor {
 
   std::string NameProcesses() const {
     std::set<std::string> names;
-    for (const ProcessInfo& process : job_.tree->processes()) {
+    for (const ProcessInfo& process : Own()) {
       if (names.size() < kLeftoversNamed)
         names.insert(absl::StrCat("'", Printable(process.name), "'"));
     }
-    const size_t more = job_.tree->processes().size() - names.size();
+    const size_t more = Own().size() - names.size();
     return absl::StrJoin(names, ", ") + (more == 0 ? "" : absl::StrCat(" and ", more, " more"));
   }
 
@@ -245,9 +253,12 @@ class JobMonitor {
       seen_.ending.limit = FromProto(spec_.timeout());
       return Intervene(Intervention::kTimeout, FromProto(spec_.stop_grace()));
     }
-    HangDetector::Signs signs{.activity = job_.pump->activity() + waits_for_jobs_ + ended_waits_,
-                              .gpu_busy = job_.gpus->busy(),
-                              .display_busy = job_.gpus->busy_on_display()};
+    // A person at the job's terminal may think for as long as they like.
+    if (job_.door != nullptr && job_.door->is_attended()) ++attended_checks_;
+    HangDetector::Signs signs{
+        .activity = job_.pump->activity() + waits_for_jobs_ + ended_waits_ + attended_checks_,
+        .gpu_busy = job_.gpus->busy(),
+        .display_busy = job_.gpus->busy_on_display()};
     signs.cpu_time = CpuTime();
     const HangDetector::Verdict verdict = hang_.Check(seen_.run_time, signs);
     if (verdict == HangDetector::Verdict::kBusyButSilent) {
@@ -258,6 +269,10 @@ class JobMonitor {
     } else if (verdict == HangDetector::Verdict::kHung && !EndWaitForThreads()) {
       seen_.ending.limit = hang_limit_;
       Intervene(Intervention::kHang, absl::ZeroDuration());
+      job_.tree->Freeze();
+      if (job_.door != nullptr)
+        seen_.ending.stuck =
+            FindStuck(ReadStacks(Own(), job_.workspace->workdir, job_.door->guests()));
       PrintPythonStacks(*job_.tree);
     }
   }
@@ -278,7 +293,7 @@ class JobMonitor {
   void Kill() {
     if (!std::exchange(killed_, true) && seen_.ending.exit_code == 0 &&
         seen_.ending.intervention == Intervention::kNone && !asking_to_end_ &&
-        !job_.tree->Refresh().empty()) {
+        !job_.tree->Refresh().empty() && !Own().empty()) {
       job_.spool->Notice(absl::StrCat("The command ended and left ", NameProcesses(),
                                       " running idle; a job's processes all end with it."));
     }
@@ -319,14 +334,25 @@ class JobMonitor {
     if (paused_long || !job_.gpus->waiting()) next_checkpoint_look_ = MonotonicNow() + kLongGpuWait;
     if (std::string warning = job_.pump->loss_warning(); !warning.empty())
       usage.add_warnings(std::move(warning));
-    for (const std::string& death : job_.kernel_deaths->outlived()) usage.add_warnings(death);
-    usage.set_has_helpers(watchdog_.paused() && (HasHelper(*job_.tree, kSpareProcess) ||
-                                                 HasHelper(*job_.tree, kSaverProcess)));
+    if (job_.preparing.empty()) {
+      for (const std::string& death : job_.kernel_deaths->outlived()) usage.add_warnings(death);
+      if (v1::Progress progress = job_.pump->progress(); progress.ByteSizeLong() > 0)
+        *usage.mutable_progress() = std::move(progress);
+    } else {
+      usage.set_phase(v1::PHASE_PREPARING);
+      usage.set_activity(job_.preparing);
+      usage.clear_peak_host_bytes();
+      usage.clear_run_time();
+    }
+    usage.set_has_helpers(watchdog_.paused() &&
+                          (job_.tree->has_guests() || HasHelper(*job_.tree, kSpareProcess) ||
+                           HasHelper(*job_.tree, kSaverProcess)));
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
     const bool urgent = pause_changed || GpuUseMoved(usage, told_) ||
                         usage.warnings_size() != told_.warnings_size() ||
+                        usage.progress().reported() != told_.progress().reported() ||
                         (usage.phase() != told_.phase() && seen_.run_time > kBriefRun) ||
                         std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
     if (urgent) told_ = usage;
@@ -406,6 +432,7 @@ class JobMonitor {
   std::optional<Leftovers> leftovers_;
   TrafficMeter traffic_;
   int64_t waits_for_jobs_ = 0;
+  int64_t attended_checks_ = 0;
   int64_t interrupts_ = 0;
   Bytes budget_told_ = 0;
   int ended_waits_ = 0;

@@ -2,6 +2,8 @@
 
 #include <sys/types.h>
 
+#include <string>
+
 #include "absl/time/time.h"
 #include "worker/diagnosis/diagnosis.h"
 #include "worker/files/workspace.h"
@@ -11,6 +13,7 @@
 #include "worker/memory/meter.h"
 #include "worker/output/output_pump.h"
 #include "worker/process/process_tree.h"
+#include "worker/reach/job_door.h"
 #include "worker/tracer/trace.h"
 
 namespace trainshed::worker {
@@ -24,12 +27,16 @@ struct Watched {
   Meter* meter = nullptr;
   GpuKeeper* gpus = nullptr;
   const OutputPump* pump = nullptr;
+  // These two are null for a program that only prepares the job.
   KernelDeaths* kernel_deaths = nullptr;
+  JobDoor* door = nullptr;
   const Trace* trace = nullptr;
   LogSpool* spool = nullptr;
   ControlChannel* control = nullptr;
   // Hangs up if the warden dies, and becomes readable if its pod is being taken away.
   int warden = -1;
+  // For such a program: what the job is busy with.
+  std::string preparing;
 };
 
 struct Observation {

@@ -6,15 +6,21 @@
 
 #include <algorithm>
 
+#include "absl/log/log.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/code_fingerprint.h"
+#include "base/home.h"
 #include "base/rpc/results.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "worker/cache/shared_results.h"
 #include "worker/files/checkpoints.h"
+#include "worker/packages/packages.h"
 #include "worker/process/launch.h"
+#include "worker/process/python.h"
+#include "worker/step.h"
 
 namespace trainshed::worker {
 namespace {
@@ -64,12 +70,84 @@ void RunScriptAsSubmitted(const store::v1::CodeSnapshot& code, const Path& workd
   command.insert(command.begin(), interpreter.begin(), interpreter.end());
 }
 
-absl::StatusOr<std::unique_ptr<Meter>> MakeMeter(const AttemptContext& context) {
-  if (context.cgroup.empty()) return MakeProcMeter();
-  auto meter = MakeCgroupMeter(context.cgroup, context.claim_response->orders().host_budget_bytes(),
-                               context.claim_response->hard_cap());
-  // That is the server's fault, whatever the error's kind.
-  return meter.ok() ? std::move(meter) : absl::InternalError(meter.status().message());
+// This and the next return whether they have added to the cache.
+absl::StatusOr<bool> ShareInputs(const AttemptContext& context, Chore& chore, Prepared& prepared) {
+  bool copied = false;
+  for (const v1::Mount& mount : context.claim_response->spec().mounts()) {
+    if (mount.job().empty()) continue;
+    ASSIGN_OR_RETURN(SharedResults shared, ShareResults(mount.job(), context.workspace->cache,
+                                                        context.link->files(), chore));
+    if (shared.file_count == 0 && !context.claim_response->prepare_only()) {
+      context.spool->Notice(absl::StrCat(
+          "Job ", mount.job(), " has no results, so ", Printable(mount.name()),
+          " is empty. A job that runs in place has only what it writes to TRAINSHED_OUTPUT_DIR."));
+    }
+    copied = copied || shared.copied;
+    prepared.held.push_back(std::move(shared.entry));
+  }
+  return copied;
+}
+
+absl::Status ShowLightningsProgress(const Workspace& workspace, Invocation& invocation) {
+  const absl::StatusOr<Path> tools = InstalledLibrary(kToolsName);
+  const auto has = [&](const char* package) {
+    return HasPackage(invocation, workspace.workdir, package);
+  };
+  if (!tools.ok() || (!has("lightning") && !has("pytorch_lightning"))) return absl::OkStatus();
+  // A link, so that no variable of the job shows where Trainshed is installed.
+  const Path link = workspace.folders.trace() / "callbacks";
+  if (symlink((*tools / "lightning").c_str(), link.c_str()) != 0) return ErrnoError("make", link);
+  // Before the last folder, which supplies `trainshed`.
+  std::string& search_path = invocation.environment["PYTHONPATH"];
+  search_path.insert(search_path.rfind(':') + 1, link.native() + ":");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<bool> SetUpPython(const AttemptContext& context, Chore& chore, Prepared& prepared) {
+  const v1::JobSpec& spec = context.claim_response->spec();
+  const Workspace& workspace = *context.workspace;
+  Invocation& invocation = prepared.invocation;
+  if (spec.built_in() && spec.python().empty()) return false;
+  std::optional<Path> python;
+  if (!spec.python().empty()) {
+    ASSIGN_OR_RETURN(python, FindPython(spec.python(), invocation, workspace.workdir));
+    PutFirstOnPath(*python, invocation);
+  }
+  PackagesOutcome packages;
+  if (spec.has_packages()) {
+    if (const std::string& project = spec.packages().project();
+        !project.empty() && context.claim_response->log_bytes() == 0) {
+      context.spool->Notice(absl::StrCat("Its Python environment comes from ", Printable(project),
+                                         project == "uv.lock" ? "" : "'s header",
+                                         "; --python would choose another."));
+    }
+    if (!python || invocation.command[0].starts_with('/'))
+      python = PythonOfCommand(invocation, workspace.workdir);
+    ASSIGN_OR_RETURN(packages, UsePackages(context, python, chore, invocation));
+    prepared.ending = std::move(packages.failure);
+    if (packages.environment) prepared.held.push_back(*std::move(packages.environment));
+  } else {
+    if (python) RunWithPython(*python, invocation);
+    // In place and on a socket, the job's PATH is that of its owner's shell.
+    RETURN_IF_ERROR(SupplyPythonName(
+        workspace, /*change_path=*/!spec.has_workdir() || !spec.has_process() || python,
+        invocation));
+  }
+  RETURN_IF_ERROR(ShowLightningsProgress(workspace, invocation));
+  return packages.made;
+}
+
+void MakeRoomInCache(const AttemptContext& context, Chore& chore) {
+  chore.Begin("making room in its owner's cache");
+  const Bytes limit = context.claim_response->max_cache_bytes();
+  const absl::StatusOr<Bytes> size = TrimCache(context.workspace->cache, limit, chore);
+  if (size.value_or(0) > limit) {
+    context.spool->Notice(
+        absl::StrCat("The environments and inputs that are in use take ", FormatSize(*size),
+                     ", more than the server's --max-cache, so none is kept for later jobs."));
+  }
+  // A cache that cannot be trimmed is no reason not to run.
+  if (!size.ok() && !absl::IsCancelled(size.status())) LOG(WARNING) << size.status().message();
 }
 
 }  // namespace
@@ -83,21 +161,29 @@ absl::StatusOr<Prepared> Prepare(const AttemptContext& context) {
   umask(spec.umask());
   RETURN_IF_ERROR(PrepareWorkspace(workspace, spec, *context.link, chore));
   RETURN_IF_ERROR(files.Prepare(context.link->blobs(), chore));
-  ASSIGN_OR_RETURN(GpuKeeper gpus,
-                   GpuKeeper::Open(claim_response, workspace.folders.guard_tally()));
-  ASSIGN_OR_RETURN(Invocation invocation, PlanInvocation(claim_response, workspace));
-  RunScriptAsSubmitted(files.code(), workspace.workdir, invocation.command);
-  for (const std::string& place : PlacesOf(invocation)) {
+  Prepared prepared;
+  ASSIGN_OR_RETURN(prepared.gpus, GpuKeeper::Open(claim_response, workspace.folders.guard_tally()));
+  ASSIGN_OR_RETURN(prepared.invocation, PlanInvocation(claim_response, workspace));
+  ASSIGN_OR_RETURN(const bool copied, ShareInputs(context, chore, prepared));
+  ASSIGN_OR_RETURN(const bool made, SetUpPython(context, chore, prepared));
+  if (copied || made) MakeRoomInCache(context, chore);
+  if (claim_response.prepare_only() && !prepared.ending) {
+    prepared.ending = MakeResult(Cause::kNone, "Its Python environment is ready.", "");
+  }
+  if (prepared.ending) return prepared;
+
+  RunScriptAsSubmitted(files.code(), workspace.workdir, prepared.invocation.command);
+  for (const std::string& place : PlacesOf(prepared.invocation)) {
     if (!Exists(workspace.workdir / place)) continue;
     files.trace().NoteCommand(workspace.workdir / place);
     break;
   }
-  ASSIGN_OR_RETURN(std::unique_ptr<Meter> meter, MakeMeter(context));
+  ASSIGN_OR_RETURN(prepared.meter, MakeMeter(context));
   RETURN_IF_ERROR(chore.Step(0));
   chore.End();
   WarnOfSurprises(context);
   RETURN_IF_ERROR(files.MarkStart());
-  return Prepared{std::move(invocation), std::move(gpus), std::move(meter)};
+  return prepared;
 }
 
 v1::AttemptResult NeverStarted(const absl::Status& error) {

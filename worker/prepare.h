@@ -2,9 +2,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "worker/attempt.h"
+#include "worker/cache/cache_entry.h"
 #include "worker/gpu/gpu_keeper.h"
 #include "worker/memory/meter.h"
 #include "worker/process/environment.h"
@@ -15,9 +18,14 @@ struct Prepared {
   Invocation invocation;
   GpuKeeper gpus;
   std::unique_ptr<Meter> meter;
+  // What the command uses of the owner's cache.
+  std::vector<CacheEntry> held;
+  // Set if the command is not to run: this worker was only to prepare, or uv has failed.
+  std::optional<v1::AttemptResult> ending;
 };
 
-// Unpacks the job's files, and works out how to start its command. CANCELLED after a stop.
+// Unpacks the job's files, makes its environment, and works out how to start its command. CANCELLED
+// after a stop.
 absl::StatusOr<Prepared> Prepare(const AttemptContext& context);
 
 // The result of an attempt whose command never started, because of `error`.

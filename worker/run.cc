@@ -1,12 +1,15 @@
 #include "worker/run.h"
 
 #include <algorithm>
+#include <csignal>
 
+#include "absl/strings/str_cat.h"
 #include "base/rpc/results.h"
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "worker/monitor.h"
 #include "worker/process/launch.h"
+#include "worker/step.h"
 
 namespace trainshed::worker {
 namespace {
@@ -23,46 +26,47 @@ std::optional<Bytes> LeastFreeSpace(std::initializer_list<Path> folders) {
   return least;
 }
 
-v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findings) {
-  const Ending& ending = seen.ending;
-  v1::AttemptResult result;
-  if (seen.warden_lost) {
-    result = WorkerLostResult("it was killed, and took the job's processes with it");
-  } else if (seen.evicted) {
-    result = WorkerLostResult("its pod was told to end");
-  } else {
-    Diagnosis diagnosis = Diagnose(ending, findings);
-    result = MakeResult(diagnosis.cause, std::move(diagnosis.summary), std::move(diagnosis.advice));
-    result.mutable_evidence()->Add(diagnosis.evidence.begin(), diagnosis.evidence.end());
-    result.set_needed_gpu_bytes(diagnosis.needed_gpu);
-    result.set_signature(std::move(diagnosis.signature));
-    if (!diagnosis.warning.empty()) result.add_warnings(std::move(diagnosis.warning));
-    if (ending.exit_code) result.set_exit_code(*ending.exit_code);
-    if (ending.signal) result.set_signal(*ending.signal);
+void AddWhatInputShows(const JobDoor& door, v1::AttemptResult& result) {
+  // The terminal sends that signal itself, and whoever pressed the key wants no retry.
+  const bool interrupted = result.signal() == SIGINT || result.exit_code() == 128 + SIGINT;
+  if (door.terminal() != nullptr && interrupted && !result.obeyed_stop()) {
+    result.set_cause(v1::CAUSE_CANCELLED);
+    result.set_summary("The job was ended by Ctrl-C at its terminal.");
+    result.clear_advice();
   }
-  result.set_peak_host_bytes(ending.peak_host);
-  result.set_hit_budget(ending.intervention == Intervention::kOverBudget ||
-                        ending.intervention == Intervention::kCgroupOom);
-  result.set_obeyed_stop(ending.intervention == Intervention::kStopOrder && !seen.evicted);
-  *result.mutable_run_time() = ToProto(seen.run_time);
-  return result;
+  const PipedInput* input = door.input();
+  if (input == nullptr) return;
+  result.set_input_bytes(input->ReadSoFar());
+  if (!input->is_kept()) {
+    result.set_no_retry(absl::StrCat("its piped input could not be kept, as only ",
+                                     FormatSize(kMostKeptInput), " is"));
+  }
+  if (result.cause() == v1::CAUSE_HANG && input->is_forsaken()) {
+    result.add_evidence("its standard input had not ended, and the client that piped it was gone");
+  }
 }
 
 absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, Prepared& prepared) {
   const v1::ClaimAttemptResponse& claim_response = *context.claim_response;
   const v1::JobSpec& spec = claim_response.spec();
   const Workspace& workspace = *context.workspace;
+  JobDoor& door = *context.door;
+  LaunchOptions options = LaunchOptionsOf(context);
+  RETURN_IF_ERROR(door.OpenInput(spec, options));
   RETURN_IF_ERROR(context.before_launch());
 
   ProcessTree tree;
-  ASSIGN_OR_RETURN(
-      Launched job,
-      Launch(prepared.invocation, {workspace.workdir, spec.umask(), context.cgroup, context.account,
-                                   spec.has_process() ? &spec.process() : nullptr}));
+  ASSIGN_OR_RETURN(Launched job, Launch(prepared.invocation, options));
+  if (door.terminal() != nullptr) job.output = door.terminal()->OpenScreen();
+  door.guests().Open(prepared.invocation, options, &tree, &context.control->doorbell());
   const auto make_scanner = [&] {
     return OutputScanner(workspace.workdir.native(), SecretsOf(spec));
   };
-  OutputPump pump({std::move(job.output), std::move(job.errors), workspace.folders.metrics()},
+  OutputPump pump({std::move(job.output), std::move(job.errors), workspace.folders.metrics(),
+                   workspace.folders.observed(),
+                   [&trace = context.files->trace(), offset = Bytes{0}]() mutable {
+                     return trace.OpenedSince(offset);
+                   }},
                   context.spool, claim_response.max_log_bytes(), make_scanner());
   KernelDeaths kernel_deaths(workspace.folders, &pump, context.spool, make_scanner);
   Observation seen = Monitor({.command = job.pid,
@@ -73,10 +77,12 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
                               .gpus = &prepared.gpus,
                               .pump = &pump,
                               .kernel_deaths = &kernel_deaths,
+                              .door = &door,
                               .trace = &context.files->trace(),
                               .spool = context.spool,
                               .control = context.control,
                               .warden = context.warden});
+  door.guests().Close();
   seen.ending.free_disk =
       LeastFreeSpace({workspace.workdir, workspace.checkpoints, workspace.folders.output()});
   seen.ending.free_shm = LeastFreeSpace({"/dev/shm"});
@@ -86,6 +92,9 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
   for (const Bytes peak : prepared.gpus.Peaks()) result.add_peak_gpu_bytes(peak);
   if (const std::string warning = pump.loss_warning(); !warning.empty())
     result.add_warnings(warning);
+  if (v1::Progress progress = pump.progress(); progress.ByteSizeLong() > 0)
+    *result.mutable_progress() = std::move(progress);
+  AddWhatInputShows(door, result);
   return result;
 }
 

@@ -43,8 +43,8 @@ std::optional<Account> AccountOf(const v1::Assignment& assignment) {
 
 v1::AttemptResult PrepareAndRun(const AttemptContext& context) {
   absl::StatusOr<Prepared> prepared = Prepare(context);
-  return prepared.ok() ? RunCommand(context, *std::move(prepared))
-                       : NeverStarted(prepared.status());
+  if (!prepared.ok()) return NeverStarted(prepared.status());
+  return prepared->ending ? *prepared->ending : RunCommand(context, *std::move(prepared));
 }
 
 class Supervisor {
@@ -66,18 +66,19 @@ class Supervisor {
     workspace_ = LocateWorkspace(assignment_.job_dir(), claim_response_.spec());
     workspace_.home = assignment_.home();
     workspace_.shared_writes = assignment_.shared_writes();
+    workspace_.cache = {assignment_.cache()};
     if (claim_response_.placed_elsewhere()) RETURN_IF_ERROR(SettleInPod());
-    ASSIGN_OR_RETURN(log_, LogSpool::Open(spool_ / kLogFile));
-    bridge_ = std::make_unique<ChannelBridge>(link_.get(), workspace_.folders.channel());
+    ASSIGN_OR_RETURN(log_, LogSpool::Open(spool_ / kLogFile, claim_response_.log_bytes()));
+    bridge_ = std::make_unique<ChannelBridge>(link_.get(), workspace_.folders.channel(), &door_);
     const bool mine = claim_response_.granted() && !Exists(spool_ / kLaunchedFile) &&
                       !Exists(spool_ / kResultFile);
     v1::AttendRequest first_usage;
     first_usage.set_phase(mine ? v1::PHASE_PREPARING : v1::PHASE_DELIVERING);
-    control_ = std::make_unique<ControlChannel>(
-        link_.get(), claim_response_.orders(), first_usage,
-        [this](const v1::AttendResponse& orders) {
-          bridge_->Answer({orders.channels().begin(), orders.channels().end()});
-        });
+    control_ = std::make_unique<ControlChannel>(link_.get(), claim_response_.orders(), first_usage,
+                                                [this](const v1::AttendResponse& orders) {
+                                                  bridge_->Answer(orders);
+                                                  return door_.AnswerAboutFiles(orders);
+                                                });
     std::future<absl::Status> shipping =
         std::async(std::launch::async, [this] { return ShipLog(*log_, *link_); });
 
@@ -146,6 +147,7 @@ class Supervisor {
             .link = link_.get(),
             .control = control_.get(),
             .spool = log_.get(),
+            .door = &door_,
             .warden = warden_.get(),
             .before_launch = [this] { return WriteFile(spool_ / kLaunchedFile, ""); }};
   }
@@ -157,6 +159,7 @@ class Supervisor {
   std::unique_ptr<ServerLink> link_;
   v1::ClaimAttemptResponse claim_response_;
   Workspace workspace_;
+  JobDoor door_{&workspace_};
   std::unique_ptr<LogSpool> log_;
   std::unique_ptr<ChannelBridge> bridge_;
   std::unique_ptr<ControlChannel> control_;

@@ -31,6 +31,48 @@ absl::StatusOr<v1::FindMissingBlobsResponse> Ask(const Connection& connection,
   return response;
 }
 
+// Files that are too small to be worth a call each, in groups that fit one.
+struct Batches {
+  explicit Batches(const BlobClient::Entries& entries) {
+    constexpr Bytes kLargestSmallFile = KiB(256);
+    Bytes size = 0;
+    for (const v1::ManifestEntry* entry : entries) {
+      if (!entry->has_digest() || entry->size_bytes() > kLargestSmallFile) {
+        others.push_back(entry);
+        continue;
+      }
+      size += entry->size_bytes();
+      if (small.empty() || size > kMaxBatchSize || std::ssize(small.back()) == kMaxBatchBlobs) {
+        small.emplace_back();
+        size = entry->size_bytes();
+      }
+      small.back().push_back(entry);
+    }
+  }
+
+  std::vector<BlobClient::Entries> small;
+  BlobClient::Entries others;
+};
+
+absl::Status ChangedMeanwhile(const Path& source) {
+  return absl::DataLossError(Printable(source.native()) + " changed while it was being sent");
+}
+
+absl::Status DamagedBlob(std::string_view digest) {
+  return absl::DataLossError(absl::StrCat("the server's copy of blob ", digest, " is damaged"));
+}
+
+absl::Status MakeEntry(const v1::ManifestEntry& entry, const Folder& destination,
+                       absl::FunctionRef<absl::Status(const Fd&)> fill) {
+  if (entry.has_directory()) return destination.MakeFolder(entry.path());
+  if (entry.has_link_target()) return destination.MakeLink(entry.path(), entry.link_target());
+  return destination.MakeFile(entry.path(), entry.executable() ? 0777 : 0666, [&](const Fd& file) {
+    RETURN_IF_ERROR(fill(file));
+    return entry.modify_time_ns() == 0 ? absl::OkStatus()
+                                       : SetModifyTime(file, entry.modify_time_ns());
+  });
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> BlobClient::FindMissing(
@@ -60,11 +102,29 @@ absl::Status BlobClient::SendFile(const v1::ManifestEntry& entry, const Path& so
                                RETURN_IF_ERROR(on_piece(size));
                                return ReadAt(file, offset, size);
                              });
-  if (absl::IsDataLoss(status)) {
-    return absl::DataLossError(
-        absl::StrCat(Printable(source.native()), " changed while it was being sent"));
+  return absl::IsDataLoss(status) ? ChangedMeanwhile(source) : status;
+}
+
+absl::StatusOr<BlobClient::Entries> BlobClient::SendSmallFiles(
+    const Entries& files, absl::FunctionRef<Path(const v1::ManifestEntry&)> source_of) const {
+  Batches batches(files);
+  v1::BlobService::Stub stub(connection_->channel());
+  for (const Entries& batch : batches.small) {
+    v1::WriteBlobsRequest request;
+    for (const v1::ManifestEntry* entry : batch) {
+      const Path source = source_of(*entry);
+      ASSIGN_OR_RETURN(const Fd file, OpenFile(source, O_RDONLY | O_NOFOLLOW | O_NONBLOCK));
+      ASSIGN_OR_RETURN(std::string content, ReadAt(file, 0, entry->size_bytes()));
+      if (Digest(content) != entry->digest()) return ChangedMeanwhile(source);
+      request.add_contents(std::move(content));
+    }
+    RETURN_IF_ERROR(Retry([&] {
+      v1::WriteBlobsResponse response;
+      const auto context = connection_->NewContext(absl::InfiniteDuration());
+      return FromGrpc(stub.WriteBlobs(context.get(), request, &response));
+    }));
   }
-  return status;
+  return std::move(batches.others);
 }
 
 absl::StatusOr<std::string> BlobClient::SendManifest(const v1::Manifest& manifest) const {
@@ -92,15 +152,37 @@ absl::StatusOr<std::string> BlobClient::ReceiveWhole(const std::string& digest) 
   return bytes;
 }
 
-absl::Status BlobClient::Receive(const v1::ManifestEntry& entry, const Folder& destination) const {
-  if (entry.has_directory()) return destination.MakeFolder(entry.path());
-  if (entry.has_link_target()) return destination.MakeLink(entry.path(), entry.link_target());
-  return destination.MakeFile(entry.path(), entry.executable() ? 0777 : 0666, [&](const Fd& file) {
-    RETURN_IF_ERROR(
-        Read(entry.digest(), [&](std::string_view data) { return WriteAll(file.get(), data); }));
-    return entry.modify_time_ns() == 0 ? absl::OkStatus()
-                                       : SetModifyTime(file, entry.modify_time_ns());
-  });
+absl::Status BlobClient::Receive(const Entries& entries, const Folder& destination,
+                                 absl::FunctionRef<absl::Status(Bytes)> on_piece) const {
+  const Batches batches(entries);
+  v1::BlobService::Stub stub(connection_->channel());
+  for (const Entries& batch : batches.small) {
+    v1::ReadBlobsRequest request;
+    for (const v1::ManifestEntry* entry : batch) request.add_digests(entry->digest());
+    v1::ReadBlobsResponse response;
+    RETURN_IF_ERROR(Retry([&] {
+      const auto context = connection_->NewContext(absl::InfiniteDuration());
+      return FromGrpc(stub.ReadBlobs(context.get(), request, &response));
+    }));
+    for (int index = 0; index < std::ssize(batch); ++index) {
+      const v1::ManifestEntry& entry = *batch[index];
+      if (index >= response.contents_size() || Digest(response.contents(index)) != entry.digest()) {
+        return DamagedBlob(entry.digest());
+      }
+      RETURN_IF_ERROR(on_piece(entry.size_bytes()));
+      RETURN_IF_ERROR(MakeEntry(entry, destination, [&](const Fd& file) {
+        return WriteAll(file.get(), response.contents(index));
+      }));
+    }
+  }
+  for (const v1::ManifestEntry* entry : batches.others) {
+    RETURN_IF_ERROR(on_piece(entry->size_bytes()));
+    RETURN_IF_ERROR(MakeEntry(*entry, destination, [&](const Fd& file) {
+      return Read(entry->digest(),
+                  [&](std::string_view data) { return WriteAll(file.get(), data); });
+    }));
+  }
+  return absl::OkStatus();
 }
 
 absl::Status BlobClient::Retry(absl::FunctionRef<absl::Status()> call) const {
@@ -179,10 +261,7 @@ absl::Status BlobClient::Read(const std::string& digest, Sink sink) const {
     const absl::Status receiving = FromGrpc(reader->Finish());
     return storing.ok() ? receiving : storing;
   }));
-  if (std::move(hasher).Finish() != digest) {
-    return absl::DataLossError(absl::StrCat("the server's copy of blob ", digest, " is damaged"));
-  }
-  return absl::OkStatus();
+  return std::move(hasher).Finish() == digest ? absl::OkStatus() : DamagedBlob(digest);
 }
 
 }  // namespace trainshed

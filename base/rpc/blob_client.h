@@ -33,14 +33,21 @@ class BlobClient {
       absl::FunctionRef<absl::Status(Bytes)> on_piece = [](Bytes) {
         return absl::OkStatus();
       }) const;
+  // Sends the small ones among `files` many at a time, and returns the others.
+  using Entries = std::vector<const v1::ManifestEntry*>;
+  absl::StatusOr<Entries> SendSmallFiles(
+      const Entries& files, absl::FunctionRef<Path(const v1::ManifestEntry&)> source_of) const;
+
   // Returns its digest.
   absl::StatusOr<std::string> SendManifest(const v1::Manifest& manifest) const;
 
   absl::StatusOr<v1::Manifest> ReceiveManifest(const std::string& digest) const;
   // For a blob that is no larger than a manifest.
   absl::StatusOr<std::string> ReceiveWhole(const std::string& digest) const;
-  // Creates the file, link or folder that `entry` describes in `destination`.
-  absl::Status Receive(const v1::ManifestEntry& entry, const Folder& destination) const;
+  // Creates the files, links and folders that `entries` describe in `destination`. `on_piece` is as
+  // in SendFile.
+  absl::Status Receive(const Entries& entries, const Folder& destination,
+                       absl::FunctionRef<absl::Status(Bytes)> on_piece) const;
 
  private:
   using Source = absl::FunctionRef<absl::StatusOr<std::string>(Bytes offset, Bytes size)>;

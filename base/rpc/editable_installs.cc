@@ -48,9 +48,13 @@ void ReadInstall(const Path& file, std::vector<EditableInstall>& installs) {
 }  // namespace
 
 std::vector<EditableInstall> FindEditableInstalls(const v1::JobSpec& spec, const Path& folder) {
+  return FindEditableInstalls(FindPrefixes(spec, folder));
+}
+
+std::vector<EditableInstall> FindEditableInstalls(const std::set<Path>& prefixes) {
   const std::vector<std::string> none;
   std::vector<EditableInstall> installs;
-  for (const Path& prefix : FindPrefixes(spec, folder)) {
+  for (const Path& prefix : prefixes) {
     for (const std::string& version : ListFolder(prefix / "lib").value_or(none)) {
       if (!version.starts_with("python3.")) continue;
       const Path packages = prefix / "lib" / version / "site-packages";

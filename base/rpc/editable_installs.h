@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ struct EditableInstall {
 // Those of the Python that the job would run, of a virtual environment in `folder`, and of the
 // user's own packages. It only reads files.
 std::vector<EditableInstall> FindEditableInstalls(const v1::JobSpec& spec, const Path& folder);
+// Those of the environments in these folders.
+std::vector<EditableInstall> FindEditableInstalls(const std::set<Path>& prefixes);
 
 // The value that the job's spec gives a variable, or empty.
 std::string VariableOf(const v1::JobSpec& spec, std::string_view name);

@@ -16,6 +16,9 @@ namespace trainshed {
 
 inline constexpr int kMaxManifestEntries = 200'000;
 inline constexpr Bytes kMaxManifestSize = MiB(128);
+// The limits of one WriteBlobs or ReadBlobs call.
+inline constexpr int kMaxBatchBlobs = 500;
+inline constexpr Bytes kMaxBatchSize = MiB(3);
 
 // Calls `visit` for everything below `root`, in sorted order, with its relative path and what
 // lstat() says. A folder is entered if `visit` returns true. What cannot be listed goes to

@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/text_file.h"
@@ -176,6 +177,67 @@ class Grammar {
     AddFlags(resume, JobFlags(), arguments_.job_flags);
   }
 
+  void AddOnly(CLI::App& app, std::string_view name, std::string_view value_name,
+               std::string_view help) {
+    AddValue(app, name, value_name, help,
+             [this](const std::string& path) { arguments_.only.push_back(path); });
+  }
+
+  CLI::App& WithTerminalFlags(CLI::App& app) {
+    app.add_flag("-t,--tty", arguments_.terminal, "Give it a terminal, as -it does; Ctrl-] leaves");
+    app.add_flag("-i,--interactive", arguments_.interactive,
+                 "Pass on typed input too, and not only piped");
+    return app;
+  }
+
+  void AddListCommand() {
+    CLI::App& list =
+        WithJson(AddCommand(root_, Command::kList, "list", "List the jobs, newest first"));
+    list.add_flag("--all", arguments_.all,
+                  "Also those that have ended and are not among the newest 1,000");
+    AddValue(list, "--state", "STATE",
+             "Only queued, running, succeeded, failed or cancelled ones (repeatable)",
+             [this](const std::string& text) {
+               for (const std::string_view word : absl::StrSplit(text, ',')) {
+                 v1::JobState& state = arguments_.states.emplace_back();
+                 if (!v1::JobState_Parse(
+                         "JOB_STATE_" + absl::AsciiStrToUpper(absl::StripAsciiWhitespace(word)),
+                         &state) ||
+                     state == v1::JOB_STATE_UNSPECIFIED) {
+                   throw CLI::ValidationError(
+                       "--state",
+                       absl::StrCat("'", word,
+                                    "' is not queued, running, succeeded, failed or cancelled"));
+                 }
+               }
+             });
+    AddValue(list, "--name", "GLOB", "Only those whose name, or else command, matches",
+             [this](const std::string& glob) { arguments_.name = glob; });
+    AddValue(list, "--sort", "[-]METRIC",
+             "By a metric's last value: lowest first, or with - highest",
+             [this](const std::string& metric) { arguments_.sort = metric; });
+  }
+
+  void AddReachCommands() {
+    CLI::App& ls =
+        WithId(AddCommand(root_, Command::kLs, "ls", "List a job's results, also while it runs"));
+    AddOnly(ls, "PATH", "", "Only this file or folder, or those that match");
+    AddAttemptFlag(ls, "Its files as they were when this attempt ended");
+    ls.add_flag("--checkpoints", arguments_.checkpoints, "Its checkpoints instead");
+    WithTerminalFlags(WithId(AddCommand(root_, Command::kExec, "exec",
+                                        "Run a command, or a shell, inside a running job")))
+        .usage("trainshed exec [-it] ID [-- COMMAND...]");
+    WithId(AddCommand(root_, Command::kAttach, "attach",
+                      "Return to the terminal of a job that 'run -it' started"));
+    WithId(AddCommand(root_, Command::kForward, "forward",
+                      "Carry a local port to one of a running job, as for TensorBoard"))
+        .add_option("PORTS", arguments_.ports, "[LOCAL:]PORT")
+        ->required()
+        ->option_text(" ");
+    WithId(AddCommand(root_, Command::kStack, "stack",
+                      "Print the stack of each Python process of a running job"));
+  }
+
   void AddFetchCommand() {
     CLI::App& fetch =
         WithId(AddCommand(root_, Command::kFetch, "fetch", "Copy a job's results into a folder"));
@@ -183,6 +245,7 @@ class Grammar {
         ->option_text(" ");
     AddAttemptFlag(fetch, "Its files as they were when this attempt ended");
     fetch.add_flag("--checkpoints", arguments_.checkpoints, "Its checkpoints instead");
+    AddOnly(fetch, "--only", "GLOB", "Only the files or folders that match (repeatable)");
     fetch.add_flag("--overwrite", arguments_.overwrite,
                    "Also replace files that were edited since the submit");
   }
@@ -190,18 +253,23 @@ class Grammar {
   void AddJobCommands() {
     CLI::App& run = AddCommand(root_, Command::kRun, "run",
                                "Run a command as a job, show its output, and exit with its status");
-    AddJobFlags(*run.footer(kRunFooter));
+    AddJobFlags(WithTerminalFlags(*run.footer(kRunFooter)));
     AddJobFlags(AddCommand(root_, Command::kSubmit, "submit", "Queue a job and print its ID"));
     AddFitCommand();
-    WithJson(AddCommand(root_, Command::kList, "list", "List the jobs, newest first"))
-        .add_flag("--all", arguments_.all,
-                  "Also those that have ended and are not among the newest 1,000");
+    AddListCommand();
     WithJson(WithId(AddCommand(root_, Command::kStatus, "status",
-                               "Show what a job waits for, or why its attempts ended")));
+                               "Show what a job waits for, or why its attempts ended")))
+        .add_flag("--diff", arguments_.diff, "Print its changes to the Git commit instead");
 
     CLI::App& logs = WithId(AddCommand(root_, Command::kLogs, "logs", "Print a job's output"));
     logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job has ended");
     AddAttemptFlag(logs, "Only this attempt, from 1");
+    AddValue(logs, "--tail", "N", "Only the last N lines of what there is",
+             [this](const std::string& text) {
+               if (!absl::SimpleAtoi(text, &arguments_.tail.emplace()) || arguments_.tail < 0) {
+                 throw CLI::ValidationError("--tail", "'" + text + "' is not a number from 0 up");
+               }
+             });
     logs.add_flag("--metrics", arguments_.metrics, "Print its metrics instead, as JSON lines");
 
     WithIds(
@@ -217,6 +285,7 @@ class Grammar {
         .add_flag("--force", arguments_.force,
                   "Even with checkpoints, or results that were never fetched");
     AddFetchCommand();
+    AddReachCommands();
   }
 
   void AddServerCommands() {
@@ -329,8 +398,9 @@ class Grammar {
   absl::StatusOr<std::vector<std::string>> TakeOwnWords(const std::vector<std::string>& words) {
     std::vector<std::string> own;
     auto word = words.begin();
+    bool has_exec_id = false;
     for (; word != words.end() && !At(Command::kServerStart); ++word) {
-      const bool takes_command = At(Command::kRun) || At(Command::kSubmit);
+      const bool takes_command = At(Command::kRun) || At(Command::kSubmit) || has_exec_id;
       if (*word == "--") {
         const bool starts_command = takes_command || At(Command::kResume);
         if (!starts_command) own.insert(own.end(), word, words.end());
@@ -339,7 +409,7 @@ class Grammar {
       }
       if (word->size() > 1 && word->starts_with('-')) {
         const size_t equals = word->find('=');
-        const std::string name = word->substr(0, equals);
+        const std::string name = *word == "-it" || *word == "-ti" ? "-t" : word->substr(0, equals);
         const CLI::Option* flag = current_->get_option_no_throw(name);
         if (flag == nullptr) return UsageError("unknown flag " + Printable(name));
         own.push_back(name);
@@ -355,6 +425,7 @@ class Grammar {
         continue;
       }
       if (takes_command) break;
+      has_exec_id = At(Command::kExec);
       if (!commands_.contains(current_)) {
         const CLI::App* command =
             word->empty() ? nullptr : current_->get_subcommand_no_throw(*word);

@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "client/cli/fit_flags.h"
 #include "client/cli/job_flags.h"
+#include "trainshed/v1/job.pb.h"
 #include "trainshed/v1/user_service.pb.h"
 
 namespace trainshed {
@@ -27,6 +28,11 @@ enum class Command {
   kResume,
   kRemove,
   kFetch,
+  kLs,
+  kExec,
+  kAttach,
+  kForward,
+  kStack,
   kDevices,
   kDoctor,
   kServerStart,
@@ -50,7 +56,7 @@ struct Arguments {
   std::optional<std::string> server;
 
   std::vector<JobFlagValue> job_flags;
-  // Untouched: the job's command for `run`, `submit` and `resume`, or the server's flags.
+  // Untouched: the job's command for `run`, `submit`, `resume` and `exec`, or the server's flags.
   std::vector<std::string> rest;
 
   // For `fit`.
@@ -72,6 +78,19 @@ struct Arguments {
   bool same_code = false;
   bool checkpoints = false;
   bool overwrite = false;
+  bool diff = false;
+  // -i and -t.
+  bool interactive = false;
+  bool terminal = false;
+  std::optional<int64_t> tail;
+  // Paths or patterns of files.
+  std::vector<std::string> only;
+  std::string ports;
+
+  // For `list`.
+  std::vector<v1::JobState> states;
+  std::string name;
+  std::string sort;
 
   // For `login`.
   std::string address;

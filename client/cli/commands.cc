@@ -55,6 +55,16 @@ absl::StatusOr<int> Execute(Invocation& invocation) {
       return RemoveCommand(invocation);
     case Command::kFetch:
       return FetchCommand(invocation);
+    case Command::kLs:
+      return LsCommand(invocation);
+    case Command::kExec:
+      return ExecCommand(invocation);
+    case Command::kAttach:
+      return AttachCommand(invocation);
+    case Command::kForward:
+      return ForwardCommand(invocation);
+    case Command::kStack:
+      return StackCommand(invocation);
     case Command::kDevices:
       return DevicesCommand(invocation);
     case Command::kDoctor:

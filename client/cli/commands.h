@@ -48,7 +48,13 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
                            absl::FunctionRef<absl::StatusOr<bool>(const v1::Job&)> take_results);
 
 // In file_commands.cc.
+absl::StatusOr<int> LsCommand(Invocation& invocation);
 absl::StatusOr<int> FetchCommand(Invocation& invocation);
+
+// In reach_commands.cc.
+absl::StatusOr<int> ExecCommand(Invocation& invocation);
+absl::StatusOr<int> StackCommand(Invocation& invocation);
+absl::StatusOr<int> ForwardCommand(Invocation& invocation);
 
 // In fit_command.cc.
 absl::StatusOr<int> FitCommand(Invocation& invocation);
@@ -59,6 +65,7 @@ absl::StatusOr<int> SubmitCommand(Invocation& invocation);
 absl::StatusOr<int> ListCommand(Invocation& invocation);
 absl::StatusOr<int> StatusCommand(Invocation& invocation);
 absl::StatusOr<int> LogsCommand(Invocation& invocation);
+absl::StatusOr<int> AttachCommand(Invocation& invocation);
 absl::StatusOr<int> WaitCommand(Invocation& invocation);
 absl::StatusOr<int> CancelCommand(Invocation& invocation);
 absl::StatusOr<int> RerunCommand(Invocation& invocation);

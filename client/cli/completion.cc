@@ -115,7 +115,7 @@ class Cursor {
       const size_t equals = word.find('=');
       open_flag_ = FindFlagWithValue(word.substr(0, equals));
       if (open_flag_ != nullptr && equals != std::string_view::npos) Pass(word.substr(equals + 1));
-    } else if (at_->command == Command::kRun || at_->command == Command::kSubmit) {
+    } else if (TakesCommand()) {
       in_job_command_ = true;
     } else if (const auto next = std::ranges::find(at_->commands, word, &CommandSyntax::name);
                next != at_->commands.end()) {
@@ -132,7 +132,7 @@ class Cursor {
       return word.starts_with('-') ? Find(Lookup::kServerFlags) : Completion{.files = true};
     }
     if (word.starts_with('-')) return OfferFlags(word);
-    if (at_->command == Command::kRun || at_->command == Command::kSubmit) return {.files = true};
+    if (TakesCommand()) return {.files = true};
     if (positionals_ < at_->positionals.size()) return OfferValues(at_->positionals[positionals_]);
     if (!at_->positionals.empty() && at_->positionals.back().repeats) {
       return OfferValues(at_->positionals.back());
@@ -145,6 +145,11 @@ class Cursor {
   }
 
  private:
+  bool TakesCommand() const {
+    return at_->command == Command::kRun || at_->command == Command::kSubmit ||
+           (at_->command == Command::kExec && positionals_ > 0);
+  }
+
   const ValueSyntax* FindFlagWithValue(std::string_view name) const {
     const auto flag = std::ranges::find(at_->flags, name, &ValueSyntax::name);
     return flag == at_->flags.end() || flag->value_name.empty() ? nullptr : &*flag;
@@ -182,6 +187,10 @@ class Cursor {
     if (value.name == "--device") {
       for (const auto& [word, kind] : kDeviceWords) completion.candidates.push_back({word});
     }
+    if (name == "STATE") {
+      for (const char* state : {"queued", "running", "succeeded", "failed", "cancelled"})
+        completion.candidates.push_back({state});
+    }
     if (name == "SHELL") {
       for (const auto& [shell, script] : kScripts) {
         completion.candidates.push_back({std::string(shell)});
@@ -194,7 +203,10 @@ class Cursor {
   }
 
   Lookup JobsThatSuit() const {
-    if (at_->command == Command::kCancel) return Lookup::kLiveJobs;
+    for (const Command live :
+         {Command::kCancel, Command::kExec, Command::kAttach, Command::kForward, Command::kStack}) {
+      if (at_->command == live) return Lookup::kLiveJobs;
+    }
     const bool ended = at_->command == Command::kRerun || at_->command == Command::kResume ||
                        at_->command == Command::kRemove;
     return ended ? Lookup::kEndedJobs : Lookup::kJobs;

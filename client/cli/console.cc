@@ -7,6 +7,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -44,8 +45,10 @@ void Console::Say(std::string_view text) {
     absl::StrAppend(&lines, kPrefix, Printable(line, kMaxLineSize), "\n");
   }
   if (lines.empty()) return;
+  if (mid_line_) lines.insert(0, "\n");
+  if (raw_ && isatty(err_) == 1) absl::StrReplaceAll({{"\n", "\r\n"}}, &lines);
   // There is nowhere left to report that standard error has failed.
-  WriteErr(mid_line_ ? "\n" + lines : lines).IgnoreError();
+  WriteErr(lines).IgnoreError();
 }
 
 void Console::SayWithoutWaiting(std::string_view line) {

@@ -28,6 +28,8 @@ class Console {
 
   // The terminal has echoed a key, such as ^C.
   void NoteEcho();
+  // The terminal is raw, so a new line does not start at the left by itself.
+  void SetRaw(bool raw) { raw_ = raw; }
 
   // A write has failed because its reader is gone, as it is after `| head`.
   bool reader_gone() const { return reader_gone_; }
@@ -39,6 +41,7 @@ class Console {
   int err_;
   bool same_destination_;
   std::atomic<bool> mid_line_ = false;
+  std::atomic<bool> raw_ = false;
   std::atomic<bool> reader_gone_ = false;
 };
 

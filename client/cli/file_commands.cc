@@ -1,7 +1,9 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/text_file.h"
 #include "client/cli/commands.h"
+#include "client/cli/table.h"
 #include "client/fetch.h"
 #include "client/job_state.h"
 
@@ -10,14 +12,52 @@ namespace {
 
 constexpr size_t kEditsNamed = 10;
 
-std::string_view WhyNothing(const Arguments& arguments) {
+std::string_view WhyNothing(const Arguments& arguments, const v1::Job& job) {
   if (arguments.checkpoints) return " has no checkpoints";
   if (arguments.attempt != 0) return " has nothing from that attempt, or has it in place";
+  if (!HasEnded(job) && !job.spec().has_workdir()) return " has no results yet";
+  if (!HasEnded(job))
+    return " has no results yet; in place, those are what it writes to TRAINSHED_OUTPUT_DIR";
   return " has no stored results; a job that runs in place has only what it writes to "
          "TRAINSHED_OUTPUT_DIR";
 }
 
+v1::ListFilesRequest FilesAskedFor(const Arguments& arguments) {
+  v1::ListFilesRequest request;
+  request.set_id(EscapeStrayBytes(arguments.id));
+  request.set_attempt(arguments.attempt);
+  request.set_checkpoints(arguments.checkpoints);
+  request.set_now(true);
+  request.mutable_only()->Assign(arguments.only.begin(), arguments.only.end());
+  return request;
+}
+
 }  // namespace
+
+absl::StatusOr<int> LsCommand(Invocation& invocation) {
+  const Arguments& arguments = invocation.arguments();
+  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id));
+  ASSIGN_OR_RETURN(const v1::ListFilesResponse listing,
+                   client->Files().List(FilesAskedFor(arguments)));
+  for (const std::string& line : listing.missing())
+    invocation.console().Say("cannot be fetched: " + Printable(line));
+  if (listing.files().empty())
+    invocation.console().Say(absl::StrCat("job ", job.id(), WhyNothing(arguments, job)));
+  Table table;
+  for (const v1::JobFile& file : listing.files()) {
+    const v1::ManifestEntry& entry = file.entry();
+    const absl::Time written = absl::FromUnixNanos(entry.modify_time_ns());
+    table.Add({entry.has_digest() ? FormatSize(entry.size_bytes()) : "-",
+               entry.modify_time_ns() == 0
+                   ? "-"
+                   : absl::FormatTime("%Y-%m-%d %H:%M:%S", written, absl::LocalTimeZone()),
+               absl::StrCat(entry.path(), entry.has_directory() ? "/" : "",
+                            entry.has_link_target() ? " -> " + entry.link_target() : "",
+                            file.being_written() ? "  (being written)" : "")});
+  }
+  return invocation.Print(table.Format());
+}
 
 absl::StatusOr<int> FetchCommand(Invocation& invocation) {
   const Arguments& arguments = invocation.arguments();
@@ -25,26 +65,24 @@ absl::StatusOr<int> FetchCommand(Invocation& invocation) {
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
   ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id));
   const bool wants_results = arguments.attempt == 0 && !arguments.checkpoints;
-  if (wants_results && !job.has_results() && !HasEnded(job)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "job ", job.id(), " has no results yet; they are stored when an attempt ends"));
-  }
   const Path folder = arguments.folder.empty() ? "trainshed-" + arguments.id : arguments.folder;
-  v1::ListFilesRequest request;
-  request.set_attempt(arguments.attempt);
-  request.set_checkpoints(arguments.checkpoints);
   ASSIGN_OR_RETURN(const Fetched fetched,
-                   Fetch(*client, job, request, folder, arguments.overwrite));
+                   Fetch(*client, job, FilesAskedFor(arguments), folder, arguments.overwrite));
   const bool whole = fetched.edited.empty() && fetched.missing.empty();
   if (fetched.file_count == 0 && whole) {
-    console.Say(absl::StrCat("job ", job.id(), WhyNothing(arguments)));
-    return wants_results ? 0 : kExitOwnFailure;
+    console.Say(absl::StrCat("job ", job.id(), WhyNothing(arguments, job)));
+    return wants_results && HasEnded(job) ? 0 : kExitOwnFailure;
   }
   console.Say(absl::StrCat("fetched ", Count(fetched.file_count, "file"), " (",
                            FormatSize(fetched.size), ") into ", Printable(folder.native()),
                            HasEnded(job) || arguments.attempt != 0
                                ? ""
                                : "; the job has not ended, so more may follow"));
+  if (const std::vector<std::string>& logs = fetched.growing; !logs.empty()) {
+    console.Say(
+        absl::StrCat("logs are copied as far as they go: ", Printable(logs.front()),
+                     logs.size() == 1 ? "" : absl::StrCat(" and ", logs.size() - 1, " more")));
+  }
   for (const std::string& line : fetched.missing) console.Say("left behind: " + Printable(line));
   for (size_t index = 0; index < std::min(fetched.edited.size(), kEditsNamed); ++index) {
     console.Say("not replaced, as it was edited since the submit: " +

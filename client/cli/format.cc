@@ -1,9 +1,11 @@
 #include "client/cli/format.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/rpc/json.h"
@@ -69,6 +71,46 @@ std::vector<std::string> ListRow(const v1::Job& job, absl::Time now) {
           why};
 }
 
+std::string FormatNumber(std::optional<double> value) {
+  return value ? absl::StrFormat("%.4g", *value) : "-";
+}
+
+// "epoch 2/10, step 45/100, loss 0.31, 5m left". Empty if nothing is known.
+std::string FormatProgress(const v1::Progress& progress) {
+  std::vector<std::string> parts;
+  const auto add_count = [&](const char* word, int64_t count, int64_t total) {
+    parts.push_back(absl::StrCat(word, " ", count, total > 0 ? absl::StrCat("/", total) : ""));
+  };
+  if (progress.has_epoch()) add_count("epoch", progress.epoch(), progress.total_epochs());
+  if (progress.has_step()) add_count("step", progress.step(), progress.total_steps());
+  if (progress.has_loss()) parts.push_back("loss " + FormatNumber(progress.loss()));
+  if (progress.has_time_left()) {
+    parts.push_back(absl::StrCat(trainshed::FormatDuration(FromProto(progress.time_left())),
+                                 progress.epoch_only() ? " left in the epoch" : " left"));
+  }
+  return absl::StrJoin(parts, ", ");
+}
+
+// "1a2b3c4d5e6f (main), with changes to train.py"
+std::string FormatCheckout(const v1::Checkout& checkout) {
+  constexpr size_t kShortCommit = 12;
+  std::string text = checkout.commit().substr(0, kShortCommit);
+  if (!checkout.branch().empty()) absl::StrAppend(&text, " (", checkout.branch(), ")");
+  if (checkout.changed().empty()) return text;
+  const int more = checkout.changed_count() - checkout.changed_size();
+  return absl::StrCat(text, ", with changes to ", absl::StrJoin(checkout.changed(), ", "),
+                      more > 0 ? absl::StrCat(" and ", more, " more") : "", "; --diff shows them");
+}
+
+std::string FormatPackages(const v1::Packages& packages) {
+  std::vector<std::string> parts;
+  if (!packages.project().empty()) parts.push_back("all from " + packages.project());
+  for (const v1::RequirementsFile& file : packages.requirements())
+    parts.push_back("those in " + file.path());
+  parts.insert(parts.end(), packages.pip().begin(), packages.pip().end());
+  return absl::StrJoin(parts, ", ");
+}
+
 std::string AttemptHeading(const v1::Attempt& attempt, absl::Time now) {
   const std::string time = trainshed::FormatDuration(RunTime(attempt, now));
   std::string heading = absl::StrCat("Attempt ", attempt.number(), ": ");
@@ -109,6 +151,12 @@ std::string FormatAttempt(const v1::Attempt& attempt, absl::Time now) {
   table.AddEach("Evidence", attempt.evidence());
   table.AddEach("Warning", attempt.warnings());
   table.AddIfSet("Recovery", attempt.recovery());
+  table.AddIfSet("Progress", FormatProgress(attempt.progress()));
+  table.AddIfSet("Metrics", absl::StrJoin(attempt.progress().metrics(), ", ",
+                                          [](std::string* text, const v1::Metric& metric) {
+                                            absl::StrAppend(text, metric.name(), " ",
+                                                            FormatNumber(metric.value()));
+                                          }));
   if (attempt.resumed()) {
     table.Add({"Resumed", attempt.made_progress() ? "yes, and saved something new" : "yes"});
   }
@@ -205,16 +253,26 @@ std::string FormatCommand(const v1::JobSpec& spec) {
   return Printable(absl::StrJoin(spec.command(), " ", quote));
 }
 
-std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now) {
+std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now,
+                          std::string_view metric) {
   Table table;
   const bool several_owners = std::ranges::any_of(
       jobs, [&](const v1::Job& job) { return job.owner() != jobs.front().owner(); });
-  const auto add = [&](std::vector<std::string> row, const std::string& owner) {
+  const bool any_progress = std::ranges::any_of(
+      jobs, [](const v1::Job& job) { return !FormatProgress(ProgressOf(job)).empty(); });
+  const auto add = [&](std::vector<std::string> row, const std::string& owner,
+                       const std::string& value, const std::string& progress) {
     if (several_owners) row.insert(row.begin() + 1, owner);
+    if (!metric.empty()) row.insert(row.end() - 1, value);
+    if (any_progress) row.insert(row.end() - 1, progress.empty() ? "-" : progress);
     table.Add(std::move(row));
   };
-  add({"ID", "STATE", "AGE", "RAN", "PEAK", "GPU", "ATTEMPTS", "JOB", "WHY"}, "OWNER");
-  for (const v1::Job& job : jobs) add(ListRow(job, now), job.owner());
+  add({"ID", "STATE", "AGE", "RAN", "PEAK", "GPU", "ATTEMPTS", "JOB", "WHY"}, "OWNER",
+      absl::AsciiStrToUpper(metric), "PROGRESS");
+  for (const v1::Job& job : jobs) {
+    add(ListRow(job, now), job.owner(), FormatNumber(MetricOf(job, metric)),
+        FormatProgress(ProgressOf(job)));
+  }
   return table.Format();
 }
 
@@ -231,9 +289,14 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
   table.AddIfSet("Summary", job.summary());
   table.Add({"Command", FormatCommand(spec)});
   table.AddIfSet("Image", spec.image());
+  table.AddIfSet("Git", FormatCheckout(spec.checkout()));
+  table.AddIfSet("Packages", FormatPackages(spec.packages()));
   table.Add({"Folder", spec.has_workdir() ? spec.workdir() : "private"});
   for (const v1::Mount& mount : spec.mounts()) {
-    table.Add({"Mount", absl::StrCat(mount.name(), " -> ", mount.server_path())});
+    table.Add({mount.job().empty() ? "Mount" : "Input",
+               absl::StrCat(mount.name(), " -> ",
+                            mount.job().empty() ? mount.server_path()
+                                                : "the results of job " + mount.job())});
   }
   table.AddIfSet("GPUs", FormatGpuRequest(spec.gpu()));
   table.AddIfSet("Resumes", spec.resume_from());
@@ -246,6 +309,7 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
                                        job.results().fetched() ? ", fetched" : ", not fetched")});
   }
   table.AddEach("Left behind", job.results().left_behind());
+  table.AddIfSet("Notification", job.notification());
 
   std::string text =
       absl::StrCat("Job ", Printable(job.id()), ": ", StateWord(job), "\n", table.Format("  "));

@@ -24,7 +24,9 @@ std::string FormatResults(const v1::Results& results);
 // Quoted as a shell would need it.
 std::string FormatCommand(const v1::JobSpec& spec);
 
-std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now);
+// With a column for `metric`, if one is named.
+std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now,
+                          std::string_view metric = "");
 std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone);
 std::string FormatDevices(const std::vector<v1::Device>& devices);
 std::string FormatServer(const v1::ServerInfo& server, absl::Time now);

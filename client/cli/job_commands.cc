@@ -2,18 +2,25 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
+#include <cstdlib>
 #include <set>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
+#include "base/rpc/editable_installs.h"
 #include "base/rpc/json.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/text_file.h"
+#include "client/checkout.h"
 #include "client/cli/commands.h"
 #include "client/cli/format.h"
 #include "client/cli/narrator.h"
+#include "client/cli/raw_terminal.h"
 #include "client/cli/run_signals.h"
+#include "client/cli/session.h"
 #include "client/job_state.h"
 #include "client/transfer.h"
 
@@ -26,7 +33,38 @@ constexpr int kListedJobs = 1000;
 absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize terminal) {
   const Arguments& arguments = invocation.arguments();
   ASSIGN_OR_RETURN(const Reach reach, invocation.FindReach());
-  return MakeJobRequest(arguments.job_flags, arguments.rest, terminal, reach);
+  ASSIGN_OR_RETURN(JobRequest request,
+                   MakeJobRequest(arguments.job_flags, arguments.rest, terminal, reach));
+  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
+  if (request.upload || reach == Reach::kSocket || folder == request.spec.workdir()) {
+    AddCheckout(request.upload ? folder : Path(request.spec.workdir()), request.spec);
+  }
+  return request;
+}
+
+absl::Status AskForTerminal(v1::JobSpec& spec) {
+  ASSIGN_OR_RETURN(*spec.mutable_terminal(), SizeOfOwnTerminal());
+  const char* type = std::getenv("TERM");
+  if (type == nullptr || !VariableOf(spec, "TERM").empty()) return absl::OkStatus();
+  v1::EnvironmentVariable& variable = *spec.add_environment();
+  variable.set_name("TERM");
+  variable.set_value(type);
+  return absl::OkStatus();
+}
+
+// Those that lack the metric come last, in the order that they had.
+absl::Status SortByMetric(std::string_view key, std::vector<v1::Job>& jobs) {
+  const double sign = absl::ConsumePrefix(&key, "-") ? -1 : 1;
+  const auto place = [&](const v1::Job& job) {
+    const double value = MetricOf(job, key).value_or(NAN);
+    return std::pair(std::isnan(value), std::isnan(value) ? 0 : sign * value);
+  };
+  std::ranges::stable_sort(jobs, {}, place);
+  if (jobs.empty() ||
+      std::ranges::any_of(jobs, [&](const v1::Job& job) { return MetricOf(job, key).has_value(); }))
+    return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("none of these jobs has a metric named '", Printable(key), "'"));
 }
 
 absl::Status UploadIfAsked(Invocation& invocation, JobRequest& request) {
@@ -49,12 +87,21 @@ absl::StatusOr<Path> FolderToResend(const JobRequest& request, const v1::Job& en
   return CurrentFolder();
 }
 
+absl::Status StartAtTail(const Client& client, std::optional<int64_t> lines,
+                         v1::FollowJobRequest& request) {
+  if (!lines) return absl::OkStatus();
+  ASSIGN_OR_RETURN(*request.mutable_start(), client.FindLogTail(request, *lines));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<v1::Job> ShowOutput(const Client& client, v1::FollowJobRequest request,
-                                   Console& console) {
+                                   Console& console, std::optional<int64_t> tail = std::nullopt) {
   for (const auto stream : {v1::LOG_STREAM_STDOUT, v1::LOG_STREAM_STDERR, v1::LOG_STREAM_NOTICE}) {
     request.add_streams(stream);
   }
   Narrator narrator(&console, request.start().attempt());
+  RETURN_IF_ERROR(StartAtTail(client, tail, request));
+  narrator.SkipAttemptsBelow(request.start().attempt());
   ASSIGN_OR_RETURN(v1::Job job, client.Follow(request, [&](const v1::FollowJobResponse& response) {
     return narrator.Show(response);
   }));
@@ -63,8 +110,9 @@ absl::StatusOr<v1::Job> ShowOutput(const Client& client, v1::FollowJobRequest re
 }
 
 absl::StatusOr<v1::Job> ShowMetrics(const Client& client, v1::FollowJobRequest request,
-                                    Console& console) {
+                                    Console& console, std::optional<int64_t> tail) {
   request.add_streams(v1::LOG_STREAM_METRICS);
+  RETURN_IF_ERROR(StartAtTail(client, tail, request));
   return client.Follow(request, [&](const v1::FollowJobResponse& response) -> absl::Status {
     for (const v1::LogChunk& chunk : response.chunks()) {
       RETURN_IF_ERROR(console.WriteOut(chunk.data()));
@@ -129,7 +177,12 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
 
   v1::FollowJobRequest follow;
   follow.set_id(submitted->id());
+  // With a repeated key the job may be one that has a terminal, where this run has none.
+  const bool gives_input = request.spec.has_terminal() == submitted->spec().has_terminal() &&
+                           request.spec.piped_input() == submitted->spec().piped_input();
+  JobInput input(client, gives_input ? *submitted : v1::Job(), &console);
   const absl::StatusOr<v1::Job> job = ShowOutput(*client, follow, console);
+  input.Finish(job.value_or(v1::Job()));
   if (!job.ok()) {
     // The same Ctrl-C has ended the rest of the pipeline.
     if (signals->interrupted() && console.reader_gone()) return kExitInterrupted;
@@ -149,7 +202,14 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
 }
 
 absl::StatusOr<int> RunCommand(Invocation& invocation) {
-  ASSIGN_OR_RETURN(JobRequest request, ReadJobFlags(invocation, MeasureTerminal()));
+  const Arguments& arguments = invocation.arguments();
+  // On a terminal of its own, a size in variables would only outlast the next resize.
+  ASSIGN_OR_RETURN(
+      JobRequest request,
+      ReadJobFlags(invocation, arguments.terminal ? TerminalSize() : MeasureTerminal()));
+  if (arguments.terminal) RETURN_IF_ERROR(AskForTerminal(request.spec));
+  request.spec.set_piped_input(!arguments.terminal &&
+                               (arguments.interactive || OwnInput::IsPiped()));
   return RunJob(
       invocation, std::move(request),
       [&](JobRequest& job) { return UploadIfAsked(invocation, job); },
@@ -168,33 +228,66 @@ absl::StatusOr<int> SubmitCommand(Invocation& invocation) {
 }
 
 absl::StatusOr<int> ListCommand(Invocation& invocation) {
+  const Arguments& arguments = invocation.arguments();
+  constexpr int kAll = std::numeric_limits<int>::max();
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  // A program would take a part for the whole, so JSON is never cut short.
-  const bool all = invocation.arguments().all || invocation.arguments().json;
-  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs, all ? client->List() : client->List(kListedJobs + 1));
-  if (invocation.arguments().json) return invocation.Print(ToJson(jobs));
-  if (all || std::ssize(jobs) <= kListedJobs)
-    return invocation.Print(FormatJobList(jobs, absl::Now()));
-
-  jobs.pop_back();
+  // A program would take a part for the whole, so JSON is never cut short. Nor is a ranking.
+  const bool all = arguments.all || arguments.json || !arguments.sort.empty();
+  ASSIGN_OR_RETURN(std::vector<v1::Job> jobs,
+                   client->List(all ? kAll : kListedJobs + 1, arguments.states, arguments.name));
+  if (!arguments.sort.empty()) RETURN_IF_ERROR(SortByMetric(arguments.sort, jobs));
+  if (arguments.json) return invocation.Print(ToJson(jobs));
+  if (all || std::ssize(jobs) <= kListedJobs) {
+    return invocation.Print(
+        FormatJobList(jobs, absl::Now(), absl::StripPrefix(arguments.sort, "-")));
+  }
+  jobs.resize(kListedJobs);
   std::set<std::string> shown;
   for (const v1::Job& job : jobs) shown.insert(job.id());
   ASSIGN_OR_RETURN(
       const std::vector<v1::Job> live,
-      client->List(std::numeric_limits<int>::max(), {v1::JOB_STATE_QUEUED, v1::JOB_STATE_RUNNING}));
-  std::ranges::copy_if(live, std::back_inserter(jobs),
-                       [&](const v1::Job& job) { return !shown.contains(job.id()); });
+      client->List(kAll, {v1::JOB_STATE_QUEUED, v1::JOB_STATE_RUNNING}, arguments.name));
+  std::ranges::copy_if(live, std::back_inserter(jobs), [&](const v1::Job& job) {
+    return !shown.contains(job.id()) &&
+           (arguments.states.empty() || std::ranges::count(arguments.states, job.state()) > 0);
+  });
   const absl::StatusOr<int> printed = invocation.Print(FormatJobList(jobs, absl::Now()));
   invocation.console().Say("older jobs that have ended are left out; --all lists them too");
   return printed;
 }
 
 absl::StatusOr<int> StatusCommand(Invocation& invocation) {
+  const Arguments& arguments = invocation.arguments();
+  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id, arguments.diff));
+  if (arguments.json) return invocation.Print(ToJson(job));
+  if (!arguments.diff) return invocation.Print(FormatJob(job, absl::Now(), absl::LocalTimeZone()));
+  if (!job.spec().has_checkout()) {
+    return absl::NotFoundError(
+        absl::StrCat("job ", job.id(), " was not submitted from a Git checkout"));
+  }
+  const std::string& diff = job.spec().checkout().diff();
+  if (std::ssize(diff) >= KiB(256))
+    invocation.console().Say("only the first 256 KiB of the changes were kept");
+  return invocation.Print(diff);
+}
+
+absl::StatusOr<int> AttachCommand(Invocation& invocation) {
+  constexpr int kLinesOfContext = 20;
+  RETURN_IF_ERROR(SizeOfOwnTerminal().status());
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
   ASSIGN_OR_RETURN(const v1::Job job, client->Get(invocation.arguments().id));
-  return invocation.Print(invocation.arguments().json
-                              ? ToJson(job)
-                              : FormatJob(job, absl::Now(), absl::LocalTimeZone()));
+  if (!job.spec().has_terminal() || HasEnded(job)) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "job ", job.id(),
+        HasEnded(job) ? " has ended" : " has no terminal, as it was not started by 'run -it'"));
+  }
+  v1::FollowJobRequest follow;
+  follow.set_id(job.id());
+  const JobInput input(client, job, &invocation.console());
+  ASSIGN_OR_RETURN(const v1::Job ended,
+                   ShowOutput(*client, follow, invocation.console(), kLinesOfContext));
+  return ExitStatusOf(ended);
 }
 
 absl::StatusOr<int> LogsCommand(Invocation& invocation) {
@@ -205,9 +298,10 @@ absl::StatusOr<int> LogsCommand(Invocation& invocation) {
   request.set_snapshot(!arguments.follow);
   request.set_single_attempt(arguments.attempt != 0);
   request.mutable_start()->set_attempt(arguments.attempt);
-  ASSIGN_OR_RETURN(const v1::Job job, arguments.metrics
-                                          ? ShowMetrics(*client, request, invocation.console())
-                                          : ShowOutput(*client, request, invocation.console()));
+  ASSIGN_OR_RETURN(const v1::Job job,
+                   arguments.metrics
+                       ? ShowMetrics(*client, request, invocation.console(), arguments.tail)
+                       : ShowOutput(*client, request, invocation.console(), arguments.tail));
   if (arguments.attempt > job.attempts_size()) {
     return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no attempt ", arguments.attempt,
                                             "; it has had ",
@@ -273,6 +367,10 @@ absl::StatusOr<int> ResumeCommand(Invocation& invocation) {
   }
   ASSIGN_OR_RETURN(const Path folder,
                    arguments.same_code ? Path() : FolderToResend(changes, ended));
+  const Path in_place =
+      changes.spec.has_workdir() ? changes.spec.workdir() : ended.spec().workdir();
+  if (!arguments.same_code && (!folder.empty() || reach == Reach::kSocket))
+    AddCheckout(folder.empty() ? in_place : folder, *request.mutable_changes());
   const auto upload_and_resume = [&]() -> absl::StatusOr<v1::Job> {
     if (!folder.empty()) {
       v1::JobSpec merged = ended.spec();

@@ -17,6 +17,7 @@
 #include "absl/strings/strip.h"
 #include "base/folder.h"
 #include "base/rpc/time.h"
+#include "base/rpc/web_address.h"
 #include "base/spawn.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -162,18 +163,45 @@ absl::Status ApplyPython(std::string_view value, JobRequest& request) {
   return absl::OkStatus();
 }
 
-absl::Status ApplyMount(std::string_view value, JobRequest& request) {
+// Adds a mount with the name that follows the last colon, and returns what comes before that.
+absl::StatusOr<std::string_view> AddMount(std::string_view value, std::string_view form,
+                                          JobRequest& request) {
   const size_t colon = value.rfind(':');
   if (colon == std::string_view::npos || colon == 0 || colon + 1 == value.size()) {
-    return Refuse(value, "is not SERVER_PATH:NAME, such as /data/imagenet:data");
+    return Refuse(value, absl::StrCat("is not ", form));
   }
   const std::string_view name =
       absl::StripSuffix(absl::StripPrefix(value.substr(colon + 1), "./"), "/");
   RETURN_IF_ERROR(CheckRelativePath(name));
-  v1::Mount* mount = request.spec.add_mounts();
-  mount->set_name(name);
-  ASSIGN_OR_RETURN(*mount->mutable_server_path(), DataPath(value.substr(0, colon), request));
+  request.spec.add_mounts()->set_name(name);
   request.upload = true;
+  return value.substr(0, colon);
+}
+
+absl::Status ApplyMount(std::string_view value, JobRequest& request) {
+  ASSIGN_OR_RETURN(const std::string_view path,
+                   AddMount(value, "SERVER_PATH:NAME, such as /data/imagenet:data", request));
+  ASSIGN_OR_RETURN(*request.spec.mutable_mounts()->rbegin()->mutable_server_path(),
+                   DataPath(path, request));
+  return absl::OkStatus();
+}
+
+absl::Status ApplyInput(std::string_view value, JobRequest& request) {
+  ASSIGN_OR_RETURN(const std::string_view job, AddMount(value, "ID:NAME, such as 7:data", request));
+  request.spec.mutable_mounts()->rbegin()->set_job(EscapeStrayBytes(job));
+  return absl::OkStatus();
+}
+
+absl::Status ApplyRequirements(std::string_view value, JobRequest& request) {
+  ASSIGN_OR_RETURN(const Path path, AbsolutePath(value));
+  ASSIGN_OR_RETURN(const Path here, CurrentFolder());
+  if (std::error_code error;
+      std::filesystem::file_size(path, error) > static_cast<uintmax_t>(MiB(1)) && !error) {
+    return Refuse(value, "is larger than 1 MiB");
+  }
+  v1::RequirementsFile& file = *request.spec.mutable_packages()->add_requirements();
+  file.set_path(path.lexically_relative(here).native());
+  ASSIGN_OR_RETURN(*file.mutable_content(), ReadFile(path));
   return absl::OkStatus();
 }
 
@@ -245,10 +273,20 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
        request.spec.add_after(EscapeStrayBytes(value));
        return absl::OkStatus();
      }},
+    {"--input", "ID:NAME",
+     "Show that job's results, read-only, as NAME (repeatable; implies --after and --upload)",
+     ApplyInput},
     {"--env", "NAME[=VALUE]", "Set a variable, or pass on your own value of it (repeatable)",
      ApplyEnv},
     {"--python", "NAME|PATH",
      "The Python interpreter or environment to use, or one that the server names", ApplyPython},
+    {"--requirements", "FILE",
+     "Add the packages that this file lists to that Python's (repeatable)", ApplyRequirements},
+    {"--pip", "SPEC", "Add a package, such as 'timm>=1' (repeatable)",
+     [](std::string_view value, JobRequest& request) {
+       request.spec.mutable_packages()->add_pip(EscapeStrayBytes(value));
+       return absl::OkStatus();
+     }},
     {"--image", "IMAGE", "The container image to run in, on Kubernetes",
      [](std::string_view value, JobRequest& request) {
        request.spec.set_image(EscapeStrayBytes(value));
@@ -282,6 +320,11 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
      "Shrink a first-run budget once the peak has stood this long (default 20s; 0: never)",
      [](std::string_view value, JobRequest& request) {
        return SetDuration(value, request.spec.mutable_shrink()->mutable_settle_time());
+     }},
+    {"--notify", "URL", "Post how the job ended there, as Slack and ntfy take it",
+     [](std::string_view value, JobRequest& request) {
+       request.spec.set_notify(EscapeStrayBytes(value));
+       return ParseWebAddress(value).status();
      }},
     {"--idempotency-key", "KEY", "Repeating a submit with this key gives the same job",
      [](std::string_view value, JobRequest& request) {
@@ -348,8 +391,8 @@ absl::StatusOr<JobRequest> ReadFlags(const std::vector<JobFlagValue>& flags,
   request.spec.mutable_command()->Assign(command.begin(), command.end());
   if (request.upload && request.in_place) {
     return absl::InvalidArgumentError(
-        "--upload and --mount give a job a private folder, so they cannot be combined with "
-        "--in-place or --workdir");
+        "--upload, --mount and --input give a job a private folder, so they cannot be combined "
+        "with --in-place or --workdir");
   }
   return request;
 }

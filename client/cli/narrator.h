@@ -16,6 +16,8 @@ class Narrator {
   explicit Narrator(Console* console, int only_attempt = 0)
       : console_(*console), only_attempt_(only_attempt) {}
 
+  void SkipAttemptsBelow(int number) { reported_attempts_ = number > 0 ? number - 1 : 0; }
+
   // Fails if the job's output cannot be written.
   absl::Status Show(const v1::FollowJobResponse& response);
   // Called once the stream has ended: says how the job ended, if it has and did not succeed.

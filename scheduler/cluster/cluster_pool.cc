@@ -188,6 +188,8 @@ class ClusterPool final : public Pool {
       on_gpu = placement.why_no_gpu.empty();
       if (!on_gpu && request.insists && !request.fallback_cpu) return placement;
     }
+    placement.attempt.prepare_only = on_gpu && job.PreparesBeforeGpus();
+    if (placement.attempt.prepare_only) on_gpu = false;
     MemoryDemand host =
         state_.HostDemand(job, on_gpu ? limits_.gpu_kind.value() : DeviceKind::kHost);
     // What one notebook needed says little of the next, and a wrong guess costs its variables.

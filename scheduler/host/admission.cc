@@ -54,7 +54,9 @@ class HostRound final : public Pool::Round {
     range.preferred = std::clamp(host_.QuotaRoom(job), range.minimum, range.preferred);
 
     PutInJobOrder(host_, gpus);
-    Pool::Placement placement{.attempt = {.shares = {Take(0, range)}}, .why_no_gpu = route.why_not};
+    Pool::Placement placement{
+        .attempt = {.shares = {Take(0, range)}, .prepare_only = route.prepare_only},
+        .why_no_gpu = route.why_not};
     for (const Candidate& gpu : gpus)
       placement.attempt.shares.push_back(Take(gpu.device, gpu.range));
     cpus_ -= job.request.cpus;

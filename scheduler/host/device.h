@@ -32,6 +32,8 @@ struct Usage {
   std::optional<absl::Time> paused_since;
   // It has come to the edge of a host budget, so its peak is no mere quiet start.
   bool outgrew = false;
+  // These figures are of the programs that make its environment.
+  bool preparing = false;
 
   // The rest is for GPUs. The first two are as in GpuUsage.
   Bytes wanted = 0;

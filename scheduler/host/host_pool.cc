@@ -112,9 +112,14 @@ class HostPool final : public Pool {
   }
 
   bool Report(const Entry& entry, const UsageReported& report) override {
-    // Unpacking can take any time, and says nothing of the command's size.
-    if (report.phase == Phase::kPreparing) return false;
-    bool urgent = ReportOnHost(host_.memory().TenantOf(report.job), report);
+    Tenant& tenant = host_.memory().TenantOf(report.job);
+    // Unpacking and installing can take any time, and say nothing of the command's size.
+    const bool preparing = report.phase == Phase::kPreparing;
+    if (std::exchange(tenant.usage.preparing, preparing) && !preparing) tenant.usage = {};
+    if (preparing && report.used == 0 && tenant.usage.reported == 0) return false;
+    if (preparing) tenant.usage.plateau_since = absl::InfiniteFuture();
+    bool urgent = ReportOnHost(tenant, report);
+    if (preparing) return urgent;
     const std::span<const Share> shares = entry.attempt().gpus();
     for (size_t index = 0; index < std::min(shares.size(), report.gpus.size()); ++index) {
       Device& gpu = host_.DeviceFor(shares[index].device, shares[index].kind);

@@ -169,9 +169,7 @@ bool IsKnownToUseGpus(const Host& host, const Job& job) {
   });
 }
 
-}  // namespace
-
-Route RouteOf(const Host& host, const Entry& entry) {
+Route RouteOfCommand(const Host& host, const Entry& entry) {
   const Job& job = entry.job;
   const GpuRequest& request = job.request.gpu;
   if (job.history.fell_back) return {.why_not = kFellBack};
@@ -193,6 +191,13 @@ Route RouteOf(const Host& host, const Entry& entry) {
   if (route.why_not.empty()) route.why_not = WhyOutOfService(host, request);
   route.on_gpu = !request.fallback_cpu && (request.insists || worth_waiting);
   return route;
+}
+
+}  // namespace
+
+Route RouteOf(const Host& host, const Entry& entry) {
+  Route route = RouteOfCommand(host, entry);
+  return route.on_gpu && entry.job.PreparesBeforeGpus() ? Route{.prepare_only = true} : route;
 }
 
 void PutInJobOrder(const Host& host, std::vector<Candidate>& gpus) {

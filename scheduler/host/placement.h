@@ -39,6 +39,8 @@ struct Route {
   std::vector<Candidate> candidates;
   // Why no GPU will do, if the job would have had one of this server's.
   std::string why_not;
+  // As in Attempt.
+  bool prepare_only = false;
 };
 
 Route RouteOf(const Host& host, const Entry& entry);

@@ -121,6 +121,8 @@ std::vector<Setting> MachineSettings() {
        Into(&Settings::max_log, ReadSize, MiB(1))},
       {"--max-kept", "SIZE", "Copies of the files of each job's dead attempts (default: 32 GiB)",
        Into(&Settings::max_kept, ReadSize, 0)},
+      {"--max-cache", "SIZE", "Each user's Python environments and shared inputs (default: 32 GiB)",
+       Into(&Settings::max_cache, ReadSize, 0)},
       {"--retention", "DURATION", "How long an ended job is kept; 0 is for ever (default: 30d)",
        Into(&Settings::retention, ReadLimit)},
       {"--pause-limit", "DURATION",

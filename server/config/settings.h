@@ -68,6 +68,7 @@ struct Settings : GpuSettings, NetworkSettings, Catalog {
   Bytes max_upload = GiB(10);
   Bytes max_log = GiB(4);
   Bytes max_kept = GiB(32);
+  Bytes max_cache = GiB(32);
   absl::Duration retention = absl::Hours(30 * 24);
   absl::Duration pause_limit = absl::Minutes(10);
 };

@@ -54,6 +54,12 @@ class Executor {
   virtual void Stop(WorkerId worker) = 0;
   // Stops the worker if need be, and drops all that is kept of it. No OnEnded follows.
   virtual void Release(WorkerId worker) = 0;
+  // Has a process with the rights of the owner's jobs post the notification, unless one has. It
+  // outlives the executor, and leaves its outcome in the owner's cache.
+  virtual absl::Status StartNotifier(const std::string& owner,
+                                     const v1::Notification& notification) = 0;
+  virtual void ReleaseNotifier(const std::string& job) = 0;
+
   // The workers that were started, by any executor, and not released.
   virtual absl::StatusOr<std::vector<WorkerId>> List() const = 0;
 

@@ -3,7 +3,8 @@ trainshed_library(server_planner
   DEPS server_users absl::cleanup nlohmann_json::nlohmann_json)
 
 trainshed_library(server_jobs
-  SOURCES code_snapshot.cc coordinator.cc coordinator_attempts.cc device_views.cc intake.cc
-          janitor.cc job_files.cc job_files_inherited.cc likeness.cc live_jobs.cc log_cursor.cc
-          records.cc resume.cc spec.cc
+  SOURCES checkout.cc code_snapshot.cc coordinator.cc coordinator_attempts.cc coordinator_steps.cc
+          device_views.cc intake.cc janitor.cc job_files.cc job_files_inherited.cc job_files_live.cc
+          likeness.cc live_jobs.cc log_cursor.cc log_tail.cc notifier.cc project.cc records.cc
+          resume.cc spec.cc
   DEPS server_machine server_planner absl::overload re2::re2)

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/process.h"
@@ -14,16 +13,9 @@
 #include "server/jobs/likeness.h"
 #include "server/jobs/records.h"
 #include "server/jobs/spec.h"
-#include "server/users/credentials.h"
 
 namespace trainshed::server {
 namespace {
-
-// How often memory is measured while any job is alive. With none, the server sleeps.
-constexpr absl::Duration kTick = absl::Milliseconds(250);
-constexpr absl::Duration kHolderListAge = absl::Seconds(5);
-// A worker speaks every second.
-constexpr absl::Duration kSilence = absl::Seconds(5);
 
 absl::Status CheckDeadline(absl::Time deadline) {
   return absl::Now() < deadline ? absl::OkStatus()
@@ -118,7 +110,7 @@ absl::Status Coordinator::CheckAdmissible(const Submission& submission) const {
   }
   // Until then the store cannot say which jobs have ended.
   RETURN_IF_ERROR(live_.error());
-  for (const std::string& text : submission.spec.after()) {
+  for (const std::string& text : AwaitedJobs(submission.spec)) {
     ASSIGN_OR_RETURN(const JobId id, ParseJobId(text));
     if (live_.Find(id) != nullptr) continue;
     ASSIGN_OR_RETURN(const JobRecord earlier, parts_.store->GetJob(id));
@@ -173,22 +165,9 @@ v1::Attempt Coordinator::Measured(const LiveJob& job, int rank, v1::Attempt atte
   attempt.set_host_bytes(usage.host_bytes());
   attempt.set_peak_host_bytes(usage.peak_host_bytes());
   *attempt.mutable_warnings() = usage.warnings();
+  if (usage.has_progress()) *attempt.mutable_progress() = usage.progress();
   AddGpuUse(scheduler_->GpusOf(JobId{job.record.id()}), attempt);
   return attempt;
-}
-
-std::string Coordinator::WaitReason(JobId id, const LiveJob& job) const {
-  if (live_.IsAhead(id)) return absl::StrCat("waiting for the store: ", live_.error().message());
-  for (int rank = 0; rank < job.record.live().workers_size(); ++rank) {
-    if (job.record.live().workers(rank).gone()) continue;
-    const LiveJob::Worker& worker = job.running.value().workers[rank];
-    if (!worker.stall.empty()) return worker.stall;
-    if (MonotonicNow() - worker.last_heard > 2 * kSilence) {
-      return "waiting for its worker, which is alive but silent; a cancel would end it";
-    }
-    if (!worker.usage.activity().empty()) return worker.usage.activity();
-  }
-  return scheduler_->WaitReason(id);
 }
 
 std::vector<JobId> Coordinator::ListLive(std::optional<std::string_view> owner, bool queued,
@@ -243,6 +222,15 @@ absl::Status Coordinator::MarkFetched(JobId id, std::string_view manifest, absl:
   }
   ASSIGN_OR_RETURN(JobRecord record, parts_.store->GetJob(id));
   if (!mark(record)) return absl::OkStatus();
+  Store::Batch batch;
+  batch.UpdateJob(record);
+  return live_.CommitUrgently(batch);
+}
+
+absl::Status Coordinator::NoteNotified(JobId id, std::string outcome) {
+  const absl::MutexLock lock(mutex_);
+  ASSIGN_OR_RETURN(JobRecord record, parts_.store->GetJob(id));
+  record.mutable_job()->set_notification(std::move(outcome));
   Store::Batch batch;
   batch.UpdateJob(record);
   return live_.CommitUrgently(batch);
@@ -303,7 +291,7 @@ absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
     RETURN_IF_ERROR(View(wanted.job).status());
     return absl::FailedPreconditionError(absl::StrCat("job ", ToString(wanted.job), " has ended"));
   }
-  if (job->running) return job->running->number;
+  if (job->running) return job->running->prepare_only ? 0 : job->running->number;
   // If that starts it, the change is announced as any other.
   Step({scheduler::WakeRequested{wanted.job}});
   return 0;
@@ -354,153 +342,6 @@ Coordinator::Overview Coordinator::Summarize() {
   std::ranges::transform(scheduler_->Devices(), std::back_inserter(overview.devices),
                          DescribeDevice);
   return overview;
-}
-
-void Coordinator::Step(std::vector<scheduler::Event> events) {
-  absl::StatusOr<scheduler::Reading> reading = parts_.probe->Read();
-  if (reading.ok() && reading->available < headroom_) {
-    parts_.probe->FindHolders(kTick);
-    reading = parts_.probe->Read();
-  }
-  if (reading.ok()) events.emplace_back(scheduler::HostMeasured{*std::move(reading)});
-  const absl::Time now = absl::Now();
-  for (const scheduler::Action& action : scheduler_->Apply(std::move(events), MonotonicNow())) {
-    live_.Write(action, now);
-  }
-  CommitAndAct();
-  AnnounceGpuLimits();
-  AnnounceCrowding();
-  parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
-  if (scheduler_->draining() && running_.empty() && live_.error().ok()) {
-    drained_ = true;
-    hooks_.drained();
-  }
-  if (const absl::Time tick = NextTick(); tick < next_tick_) {
-    next_tick_ = tick;
-    doorbell_.Ring();
-  }
-}
-
-void Coordinator::OnGpusMeasured(GpuInventory::Readings readings) {
-  std::vector<scheduler::Event> events;
-  events.reserve(readings.gpus.size() + 1);
-  for (scheduler::GpuReading& reading : readings.gpus) {
-    events.emplace_back(scheduler::GpuMeasured{std::move(reading)});
-  }
-  events.emplace_back(scheduler::GpusSearched{std::move(readings.search)});
-  const absl::MutexLock lock(mutex_);
-  Step(std::move(events));
-}
-
-void Coordinator::AnnounceGpuLimits() {
-  for (const JobId id : running_) {
-    std::vector<scheduler::GpuLimits> latest;
-    for (const scheduler::GpuView& gpu : scheduler_->GpusOf(id)) latest.push_back(gpu.limits);
-    if (std::exchange(live_.Find(id)->running.value().gpu_limits, latest) != latest)
-      hooks_.changed(id);
-  }
-}
-
-void Coordinator::AnnounceCrowding() {
-  std::optional<bool> crowded;
-  for (const JobId id : running_) {
-    LiveJob& job = *live_.Find(id);
-    // Only a notebook's jobs have spare processes, and the others need not be woken.
-    if (!job.record.job().spec().has_lease()) continue;
-    if (!crowded) crowded = scheduler_->IsCrowded();
-    if (std::exchange(job.running.value().crowded, *crowded) != *crowded) hooks_.changed(id);
-  }
-}
-
-void Coordinator::CommitAndAct() {
-  for (const JobId id : live_.Commit().value_or(std::set<JobId>())) {
-    Act(id);
-    hooks_.changed(id);
-  }
-}
-
-void Coordinator::Act(JobId id) {
-  LiveJob& job = *live_.Find(id);
-  const JobRecord& record = job.record;
-  hooks_.stored(record);
-  if (job.running && (!record.has_live() || LiveAttemptOf(record).number != job.running->number)) {
-    for (int rank = 0; rank < std::ssize(job.running->workers); ++rank) {
-      parts_.executor->Release({{id, job.running->number}, rank});
-    }
-    job.running.reset();
-    running_.erase(id);
-  }
-  if (HasEnded(record.job())) {
-    hooks_.ended(record);
-    live_.Drop(id);
-    return;
-  }
-  if (!record.has_live()) return;
-
-  const absl::Time now = MonotonicNow();
-  const store::v1::LiveAttempt& live = record.live();
-  if (!job.running) {
-    job.running = {.number = LiveAttemptOf(record).number};
-    job.running->workers.resize(live.workers_size(), {.last_heard = now});
-    running_.insert(id);
-    const WorkerCredentials credentials(parts_.store->identity().secret());
-    for (WorkerId worker{LiveAttemptOf(record)}; worker.rank < live.workers_size(); ++worker.rank) {
-      const store::v1::LiveWorker& stored = live.workers(worker.rank);
-      if (stored.gone()) continue;
-      parts_.executor->Start(worker, record.job(), stored.node(), credentials.Issue(worker));
-    }
-  }
-  job.running->orders = OrdersOf(record);
-  for (int rank = 0; rank < live.workers_size(); ++rank) {
-    const bool has_result = live.workers(rank).has_result();
-    if (!live.has_stop() && !has_result) continue;
-    const bool has_grace = live.stop().graceful() && !has_result;
-    absl::Time& should_end = job.running->workers[rank].should_end;
-    should_end =
-        std::min(should_end, has_grace ? now + FromProto(record.job().spec().stop_grace()) : now);
-  }
-}
-
-void Coordinator::KillSilentWorkers() {
-  const absl::Time now = MonotonicNow();
-  for (const JobId id : running_) {
-    LiveJob::Running& running = live_.Find(id)->running.value();
-    for (WorkerId worker{{id, running.number}}; worker.rank < std::ssize(running.workers);
-         ++worker.rank) {
-      LiveJob::Worker& seen = running.workers[worker.rank];
-      if (now < seen.should_end || now < seen.last_heard + kSilence || !FindWorker(worker).ok()) {
-        continue;
-      }
-      LOG(WARNING) << "killing the silent worker of attempt " << ToString(worker);
-      parts_.executor->Stop(worker);
-      seen.last_heard = now;
-    }
-  }
-}
-
-absl::Time Coordinator::NextTick() const {
-  const bool idle = scheduler_->queued_count() == 0 && running_.empty() && live_.error().ok();
-  return std::min(scheduler_->NextDeadline(),
-                  idle ? absl::InfiniteFuture() : MonotonicNow() + kTick);
-}
-
-void Coordinator::KeepTime() {
-  while (true) {
-    absl::Time next;
-    {
-      const absl::MutexLock lock(mutex_);
-      if (closing_) return;
-      if (MonotonicNow() >= next_tick_) {
-        Step({});
-        if (!parts_.executor->StartsPromptly()) EndUnclaimedWorkers();
-        KillSilentWorkers();
-        next_tick_ = NextTick();
-      }
-      next = next_tick_;
-    }
-    if (next != absl::InfiniteFuture()) parts_.probe->FindHolders(kHolderListAge);
-    doorbell_.Wait(next - MonotonicNow());
-  }
 }
 
 }  // namespace trainshed::server

@@ -78,6 +78,8 @@ class Coordinator final : public Executor::Listener {
   absl::StatusOr<v1::Job> Get(JobId id) const;
   absl::StatusOr<v1::Job> Cancel(JobId id, bool force, absl::Time deadline);
   absl::Status MarkFetched(JobId id, std::string_view manifest, absl::Time deadline);
+  // For a job that has ended. See Job.notification.
+  absl::Status NoteNotified(JobId id, std::string outcome);
   // Removes the record, and returns it. The job's files are the caller's to remove.
   absl::StatusOr<JobRecord> Remove(JobId id, bool force, absl::Time deadline);
   void CountFollowers(JobId id, int change);
@@ -87,6 +89,8 @@ class Coordinator final : public Executor::Listener {
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
   absl::StatusOr<int> Wake(AttemptId wanted);
   void Interrupt(JobId id);
+  // Asks the job's worker, if it has one, what the job has open for writing, and waits for that.
+  absl::StatusOr<v1::OpenFiles> AskOpenFiles(JobId id);
   // The live jobs from `newest` down, at most `limit`: one owner's, or everyone's.
   std::vector<JobId> ListLive(std::optional<std::string_view> owner, bool queued, bool running,
                               JobId newest, size_t limit) const;

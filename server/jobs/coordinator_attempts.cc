@@ -4,6 +4,7 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "base/process.h"
 #include "base/status_macros.h"
 #include "server/jobs/coordinator.h"
@@ -23,6 +24,7 @@ v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
   orders.set_waits(running.waits);
   orders.set_interrupts(running.interrupts);
   orders.set_crowded(running.crowded);
+  if (running.askers > 0) orders.set_files_question(running.files_question);
   AddGpuLimits(running.gpu_limits, orders);
   return orders;
 }
@@ -32,7 +34,8 @@ v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
 absl::StatusOr<LiveJob*> Coordinator::FindAttempt(AttemptId attempt) const {
   LiveJob* job = live_.Find(attempt.job);
   if (job != nullptr && job->running && job->running->number == attempt.number &&
-      job->record.has_live() && LiveAttemptOf(job->record) == attempt) {
+      job->running->prepare_only == job->record.live().prepare_only() && job->record.has_live() &&
+      LiveAttemptOf(job->record) == attempt) {
     return job;
   }
   return absl::PermissionDeniedError(absl::StrCat("attempt ", ToString(attempt), " is not alive"));
@@ -97,6 +100,37 @@ void Coordinator::ReportUsage(WorkerId worker, const v1::AttendRequest& usage) {
   if (IsPaused(before) != IsPaused(usage) || before.activity() != usage.activity()) {
     hooks_.changed(id);
   }
+}
+
+absl::StatusOr<v1::OpenFiles> Coordinator::AskOpenFiles(JobId id) {
+  constexpr absl::Duration kTimeToAnswer = absl::Seconds(10);
+  const absl::MutexLock lock(mutex_);
+  const LiveJob* job = live_.Find(id);
+  if (job == nullptr || !job->running) return v1::OpenFiles();
+  const WorkerId worker{{id, job->running->number}};
+  // Null once the job has no process that could write.
+  const auto attempt = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) -> LiveJob::Running* {
+    LiveJob* found = FindWorker(worker).value_or(nullptr);
+    if (found == nullptr || found->running->prepare_only) return nullptr;
+    const store::v1::LiveWorker& stored = found->record.live().workers(0);
+    return stored.claimant().empty() || stored.has_result() ? nullptr : &*found->running;
+  };
+  if (attempt() == nullptr) return v1::OpenFiles();
+  // By the clock, so that it is later than any that an earlier server asked.
+  const int64_t question = attempt()->files_question = absl::GetCurrentTimeNanos();
+  ++attempt()->askers;
+  hooks_.changed(id);
+  const auto answered = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return attempt() == nullptr || attempt()->workers[0].usage.open_files().question() >= question;
+  };
+  const bool in_time = mutex_.AwaitWithTimeout(absl::Condition(&answered), kTimeToAnswer);
+  if (attempt() == nullptr) return v1::OpenFiles();
+  --attempt()->askers;
+  hooks_.changed(id);
+  if (in_time) return attempt()->workers[0].usage.open_files();
+  return absl::FailedPreconditionError(
+      absl::StrCat("the worker of job ", ToString(id),
+                   " does not answer, so it is not known which files are whole"));
 }
 
 void Coordinator::KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result) {

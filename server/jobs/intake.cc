@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "server/jobs/code_snapshot.h"
 #include "server/jobs/likeness.h"
+#include "server/jobs/project.h"
 #include "server/jobs/spec.h"
 
 namespace trainshed::server {
@@ -52,6 +53,7 @@ absl::StatusOr<v1::Job> Intake::Submit(Coordinator::Submission submission) const
   }
   // A rerun brings those of its first run, whose files may have changed since.
   DropPlannedMemory(submission.spec);
+  if (submission.spec.has_packages()) submission.spec.mutable_packages()->clear_project();
   if (submission.spec.code().empty()) submission.spec.clear_code_fingerprint();
   ASSIGN_OR_RETURN(submission.spec, NormalizeSpec(std::move(submission.spec)));
   std::shared_lock<std::shared_mutex> pin;
@@ -60,6 +62,9 @@ absl::StatusOr<v1::Job> Intake::Submit(Coordinator::Submission submission) const
     pin = parts_.blobs->Pin();
   absl::Status status = parts_.executor->Check(submission.owner, submission.spec);
   if (status.ok()) status = CheckUploads(submission);
+  if (!AsksForPackages(submission.spec) && submission.spec.packages().project().empty()) {
+    submission.spec.clear_packages();
+  }
   if (status.ok() && submission.spec.built_in()) status = Plan(submission);
   if (status.ok()) status = KeepCode(submission);
   if (status.ok()) return parts_.coordinator->Submit(submission);
@@ -108,6 +113,8 @@ absl::Status Intake::CheckUploads(Coordinator::Submission& submission) const {
     RETURN_IF_ERROR(CheckRoomForMounts(folder, spec));
     size += TotalSize(folder);
     submission.sources = SourcesOfUpload(folder, spec);
+    spec.mutable_packages()->set_project(
+        FindProject(*parts_.blobs, submission.owner, folder, spec));
     for (v1::ManifestEntry& entry : *folder.mutable_entries()) entry.clear_modify_time_ns();
     spec.set_code_fingerprint(Digest(folder.SerializeAsString()));
   }

@@ -9,6 +9,7 @@
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
+#include "base/cache_layout.h"
 #include "base/job_folders.h"
 #include "base/process.h"
 #include "base/rpc/time.h"
@@ -136,6 +137,10 @@ absl::Status Janitor::RemoveFiles(const JobRecord& record) {
   const v1::Job& job = record.job();
   absl::Status status = RemoveTree(layout_.logs() / job.id());
   status.Update(RemoveTree(layout_.job(JobId{record.id()})));
+  const CacheLayout cache{layout_.cache(job.owner())};
+  status.Update(RemoveTree(cache.results(job.id())));
+  if (job.notification() != kNotificationPending)
+    status.Update(RemoveTree(cache.notified(job.id())));
   // Whoever touched the job's upload after its submit, or its results after its end, was someone
   // else, who is about to refer to them.
   status.Update(Release(job.owner(), {job.spec().upload(), job.spec().inputs()},
@@ -164,7 +169,8 @@ absl::Status Janitor::RemoveStoredFolders(JobId id) const {
   for (const Path& path :
        {folders.work(), folders.output(), folders.unpacked(), folders.unpacked_inodes(),
         folders.trace(), folders.started(), folders.inherited_history(), folders.input(),
-        folders.input_unpacked(), folders.channel(), folders.metrics(), folders.lock()}) {
+        folders.input_unpacked(), folders.channel(), folders.metrics(), folders.observed(),
+        folders.lock(), folders.piped_input(), folders.piped_input_ended()}) {
     RETURN_IF_ERROR(RemoveTree(path));
   }
   // These two go only if they are empty.

@@ -119,11 +119,12 @@ absl::Status JobFiles::AddArea(const JobRecord& record, v1::FileArea area, int a
   return absl::OkStatus();
 }
 
-absl::StatusOr<v1::ListFilesResponse> JobFiles::ListResults(const JobRecord& record) const {
+absl::StatusOr<v1::ListFilesResponse> JobFiles::ListResults(const JobRecord& record,
+                                                            bool now) const {
   const v1::Job& job = record.job();
   v1::ListFilesResponse listing;
   ASSIGN_OR_RETURN(v1::Manifest stored, ManifestOf(record, job.results().manifest()));
-  if (record.results_whole() || !HasEnded(job) || !Exists(FoldersOf(record).output())) {
+  if ((HasEnded(job) ? record.results_whole() : !now) || !Exists(FoldersOf(record).output())) {
     for (v1::ManifestEntry& entry : *stored.mutable_entries())
       AddResult(record, std::move(entry), listing);
     *listing.mutable_missing() = job.results().left_behind();

@@ -12,6 +12,7 @@
 #include "server/store/store.h"
 #include "server/users/accounts.h"
 #include "trainshed/v1/file_service.pb.h"
+#include "trainshed/v1/worker_service.pb.h"
 
 namespace trainshed::server {
 
@@ -23,12 +24,22 @@ class JobFiles {
   JobFiles(Layout layout, const Store* store, const BlobStore* blobs, const Accounts* accounts)
       : layout_(std::move(layout)), store_(store), blobs_(blobs), accounts_(accounts) {}
 
-  absl::StatusOr<v1::ListFilesResponse> ListResults(const JobRecord& record) const;
+  // With `now`, those of a job that has not ended are read from its folders too.
+  absl::StatusOr<v1::ListFilesResponse> ListResults(const JobRecord& record,
+                                                    bool now = false) const;
   // With `attempt` 0, as they are now.
   absl::StatusOr<v1::ListFilesResponse> ListCheckpoints(const JobRecord& record, int attempt) const;
   absl::StatusOr<v1::ListFilesResponse> ListAttempt(const JobRecord& record, int attempt) const;
   // Fills in each file's `replaces`.
   void AddEarlierForms(const JobRecord& record, int attempt, v1::ListFilesResponse& listing) const;
+
+  // Marks the files that a live job has `open`, or was writing when an attempt died.
+  void MarkUnfinished(const JobRecord& record, const v1::OpenFiles& open,
+                      v1::ListFilesResponse& listing) const;
+  // A file that is handed out while its job runs may change again. The first of these remembers its
+  // form, and the second adds those to `replaces`, so that the next fetch sees no edit in them.
+  void NoteHandedOut(const JobRecord& record, const v1::ManifestEntry& entry) const;
+  void AddHandedOutForms(const JobRecord& record, v1::ListFilesResponse& listing) const;
 
   // What the job starts with from other jobs.
   absl::StatusOr<v1::ListFilesResponse> ListInherited(const JobRecord& record) const;
@@ -63,6 +74,9 @@ class JobFiles {
   const BlobStore* const blobs_;
   const Accounts* const accounts_;
 };
+
+// Leaves only the files that ListFilesRequest.only names.
+absl::Status KeepOnly(const std::vector<std::string>& patterns, v1::ListFilesResponse& listing);
 
 // The checkpoint folder's path below the job's working folder, with a slash at its end unless it is
 // that folder itself. Nothing if it is elsewhere.

@@ -16,6 +16,7 @@
 #include "base/code_fingerprint.h"
 #include "base/digest.h"
 #include "re2/re2.h"
+#include "server/jobs/spec.h"
 
 namespace trainshed::server {
 namespace {
@@ -113,6 +114,7 @@ std::string ProfileKey(std::string_view owner, const v1::JobSpec& spec, std::str
   hasher.AddField(spec.workdir());
   hasher.AddField(spec.python());
   if (!spec.image().empty()) hasher.AddField(spec.image());
+  if (spec.has_packages()) hasher.AddField(Redact(spec).packages().SerializeAsString());
   hasher.AddField(absl::StrCat(spec.microbatch(), " ", std::max(1, spec.gpu().count())));
   AddCommand(spec, hasher);
   AddSizingVariables(spec, hasher);

@@ -33,6 +33,8 @@ struct LiveJob {
   // The attempt that the executor has been told to run. It follows the store, never the record.
   struct Running {
     int number = 0;
+    // As in LiveAttempt. The workers that follow these have the same number.
+    bool prepare_only = false;
     v1::AttendResponse orders;
     // As its workers were last woken for.
     std::vector<scheduler::GpuLimits> gpu_limits;
@@ -40,6 +42,9 @@ struct LiveJob {
     int64_t waits = 0;
     int64_t interrupts = 0;
     bool crowded = false;
+    // The latest that was asked, and how many calls wait for an answer.
+    int64_t files_question = 0;
+    int askers = 0;
     // Each worker is at the place of its rank.
     std::vector<Worker> workers;
   };

@@ -12,7 +12,7 @@ namespace {
 
 constexpr Bytes kReadSize = KiB(256);
 
-static_assert(static_cast<int>(LogStream::kMetrics) == v1::LOG_STREAM_METRICS);
+static_assert(static_cast<int>(LogStream::kObserved) == v1::LOG_STREAM_OBSERVED);
 
 }  // namespace
 
@@ -21,7 +21,8 @@ LogCursor::LogCursor(const LogStore* logs, JobId job, const v1::FollowJobRequest
       request_(request),
       attempt_{job, request.start().attempt() == 0 ? 1 : request.start().attempt()},
       offset_(request.start().offset()),
-      offset_in_doubt_(offset_ != 0) {}
+      offset_in_doubt_(offset_ != 0),
+      skip_(std::max(request.start().skip_bytes(), 0)) {}
 
 absl::StatusOr<std::optional<v1::FollowJobResponse>> LogCursor::Next(v1::Job job) {
   const int attempts = job.attempts_size();
@@ -40,6 +41,7 @@ absl::StatusOr<std::optional<v1::FollowJobResponse>> LogCursor::Next(v1::Job job
   while (attempt_.number <= attempts && !(attempt_finished && request_.single_attempt())) {
     if (snapshot_end_ && std::pair(attempt_.number, offset_) >= *snapshot_end_) break;
     const bool ended = job.attempts(attempt_.number - 1).has_end_time();
+    observed_for_metrics_ = !job.attempts(attempt_.number - 1).progress().reported();
     ASSIGN_OR_RETURN(advanced, ReadChunks(ended, response));
     if (advanced || !ended) break;
     attempt_finished = true;
@@ -57,6 +59,7 @@ absl::StatusOr<std::optional<v1::FollowJobResponse>> LogCursor::Next(v1::Job job
   if (!advanced && !attempt_finished && !response.has_job()) return std::nullopt;
   response.mutable_next()->set_attempt(attempt_.number);
   response.mutable_next()->set_offset(offset_);
+  response.mutable_next()->set_skip_bytes(skip_);
   return response;
 }
 
@@ -74,7 +77,8 @@ absl::StatusOr<bool> LogCursor::ReadChunks(bool attempt_ended, v1::FollowJobResp
     }
     const std::optional<LogFrame> whole = frame.value_or(std::nullopt);
     if (!whole) return offset_ > start;
-    Add(static_cast<v1::LogStream>(whole->stream), whole->payload, response);
+    const size_t skipped = std::min<size_t>(std::exchange(skip_, 0), whole->payload.size());
+    Add(static_cast<v1::LogStream>(whole->stream), whole->payload.substr(skipped), response);
     offset_ += whole->size();
     offset_in_doubt_ = false;
   }
@@ -82,7 +86,10 @@ absl::StatusOr<bool> LogCursor::ReadChunks(bool attempt_ended, v1::FollowJobResp
 
 void LogCursor::Add(v1::LogStream stream, std::string_view data,
                     v1::FollowJobResponse& response) const {
-  if (std::ranges::count(request_.streams(), stream) == 0) return;
+  const auto is_wanted = [&] { return std::ranges::count(request_.streams(), stream) > 0; };
+  if (stream == v1::LOG_STREAM_OBSERVED && observed_for_metrics_ && !is_wanted())
+    stream = v1::LOG_STREAM_METRICS;
+  if (!is_wanted()) return;
   auto& chunks = *response.mutable_chunks();
   if (chunks.empty() || chunks.rbegin()->stream() != stream) chunks.Add()->set_stream(stream);
   chunks.rbegin()->mutable_data()->append(data);

@@ -34,6 +34,10 @@ class LogCursor {
   Bytes offset_;
   // The offset came from the client, and no frame has been found there yet.
   bool offset_in_doubt_;
+  // What is left out of the first frame.
+  int skip_;
+  // The present attempt has reported no metrics of its own.
+  bool observed_for_metrics_ = false;
   // For a snapshot: the last attempt, and the size of its log, at the first call.
   std::optional<std::pair<int, Bytes>> snapshot_end_;
   std::string last_job_sent_;

@@ -51,6 +51,11 @@ void CopyResult(const v1::AttemptResult& result, v1::Attempt& attempt) {
   *attempt.mutable_warnings() = result.warnings();
   attempt.set_kept_file_count(result.kept_file_count());
   attempt.set_kept_bytes(result.kept_bytes());
+  attempt.set_input_bytes(result.input_bytes());
+  if (result.has_progress()) {
+    *attempt.mutable_progress() = result.progress();
+    attempt.mutable_progress()->clear_time_left();
+  }
 }
 
 // "The job succeeded on attempt 3, after killed and native_crash."
@@ -75,6 +80,7 @@ void CopyHistory(const scheduler::History& history, store::v1::History& stored) 
   stored.set_needed_gpu_bytes(history.gpu.needed);
   stored.mutable_faulted_gpus()->Assign(history.faulted_gpus.begin(), history.faulted_gpus.end());
   stored.set_fell_back(history.fell_back);
+  stored.set_prepared(history.prepared);
   stored.set_microbatch(history.microbatch);
   *stored.mutable_run_time() = ToProto(history.run_time);
 }
@@ -107,6 +113,7 @@ JobRecord NewRecord(JobId id, std::string owner, const v1::JobSpec& spec,
   job.set_owner(std::move(owner));
   job.set_state(v1::JOB_STATE_QUEUED);
   *job.mutable_spec() = Redact(spec);
+  if (!spec.notify().empty()) job.set_notification(kNotificationPending);
   *job.mutable_submit_time() = ToProto(now);
   return record;
 }
@@ -125,10 +132,12 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
                   .faulted_gpus = {history.faulted_gpus().begin(), history.faulted_gpus().end()},
                   .fell_back = history.fell_back(),
                   .microbatch = history.microbatch(),
-                  .run_time = FromProto(history.run_time())}};
+                  .run_time = FromProto(history.run_time()),
+                  .prepared = history.prepared()}};
   if (!record.has_live()) return job;
   const v1::Attempt& attempt = LastAttempt(record);
   job.attempt.emplace().workers = record.live().workers_size();
+  job.attempt->prepare_only = record.live().prepare_only();
   std::vector<scheduler::Share>& shares = job.attempt->shares;
   shares.push_back(
       {.budget = attempt.host_budget_bytes(), .source = SourceOf(attempt.host_budget_source())});
@@ -166,6 +175,7 @@ void Record(const scheduler::StartAttempt& action, absl::Time now, JobRecord& re
   for (int rank = 0; rank < action.workers; ++rank) {
     record.mutable_live()->add_workers()->set_phase(v1::PHASE_PREPARING);
   }
+  record.mutable_live()->set_prepare_only(action.prepare_only);
   record.mutable_job()->set_state(v1::JOB_STATE_RUNNING);
   v1::Attempt& attempt = *record.mutable_job()->add_attempts();
   attempt.set_number(action.attempt);
@@ -217,7 +227,11 @@ void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& reco
     attempt.set_summary(action.stop->summary);
     attempt.set_advice(action.stop->advice);
   }
-  KeepResults(record.live().workers(0).result(), record);
+  if (action.prepared) {
+    record.mutable_job()->mutable_attempts()->RemoveLast();
+  } else {
+    KeepResults(record.live().workers(0).result(), record);
+  }
   CopyHistory(action.history, *record.mutable_history());
   record.clear_live();
   record.mutable_job()->set_state(v1::JOB_STATE_QUEUED);
@@ -245,6 +259,7 @@ std::vector<JobId> DirectSources(const v1::JobSpec& spec) {
   // In place, what they wrote is there already.
   if (!spec.has_workdir()) std::ranges::for_each(spec.after(), add);
   add(spec.resume_from());
+  std::ranges::for_each(InputJobs(spec), add);
   return sources;
 }
 
@@ -308,6 +323,7 @@ v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec sp
   if (attempt.number() > 1)
     *claim_response.mutable_previous() = record.job().attempts(attempt.number() - 2);
   claim_response.set_notice(attempt.placement());
+  claim_response.set_prepare_only(record.live().prepare_only());
   claim_response.set_threads(spec.cpus());
   claim_response.set_microbatch(attempt.microbatch());
   if (const absl::Duration timeout = FromProto(spec.timeout()); timeout > absl::ZeroDuration()) {
@@ -334,6 +350,7 @@ bool AmendResult(const v1::AttemptResult& seen, v1::AttemptResult& result) {
 
 void KeepHighestPeaks(const v1::Attempt& seen, v1::AttemptResult& result) {
   result.set_peak_host_bytes(Plausible(std::max(result.peak_host_bytes(), seen.peak_host_bytes())));
+  if (!result.has_progress() && seen.has_progress()) *result.mutable_progress() = seen.progress();
   auto& peaks = *result.mutable_peak_gpu_bytes();
   // The worker's last figure for a GPU stands, since an earlier one may have had a trial in it.
   for (int gpu = peaks.size(); gpu < seen.devices_size(); ++gpu) {

@@ -24,6 +24,10 @@ void MakeRoom(const v1::JobSpec& changes, v1::JobSpec& spec) {
   if (changes.has_stop_grace()) spec.clear_stop_grace();
   if (changes.has_hang()) spec.clear_hang();
   if (changes.has_shrink()) spec.clear_shrink();
+  if (!changes.python().empty()) spec.clear_default_python();
+  if (!changes.packages().pip().empty()) spec.mutable_packages()->clear_pip();
+  if (!changes.packages().requirements().empty()) spec.mutable_packages()->clear_requirements();
+  if (!changes.packages().for_client().empty()) spec.mutable_packages()->clear_for_client();
   if (changes.has_workdir()) spec.clear_mounts();
   // Only a caller on the socket has those, and it brings its whole environment.
   if (changes.has_process()) {
@@ -57,6 +61,7 @@ absl::StatusOr<v1::JobSpec> SpecToResume(v1::JobSpec spec, const v1::ResumeJobRe
         "--same-code cannot be combined with another folder or with --live-code");
   }
   if (!request.same_code()) spec.clear_code();
+  (request.same_code() ? changes : spec).clear_checkout();
   spec.clear_after();
   MakeRoom(changes, spec);
   spec.MergeFrom(changes);

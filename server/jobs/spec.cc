@@ -4,12 +4,15 @@
 #include <map>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "base/digest.h"
 #include "base/folder.h"
 #include "base/rpc/time.h"
+#include "base/rpc/web_address.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/jobs/checkout.h"
 #include "server/store/ids.h"
 
 namespace trainshed::server {
@@ -78,13 +81,17 @@ absl::Status CheckCommand(const v1::JobSpec& spec) {
 
 absl::Status CheckMounts(const v1::JobSpec& spec) {
   if (spec.has_workdir() && !spec.mounts().empty()) {
-    return Invalid("a job that runs in place cannot have mounts");
+    return Invalid("a job that runs in place cannot have mounts or inputs");
   }
   RETURN_IF_ERROR(CheckRange("the number of mounts", spec.mounts_size(), 0, kMaxListSize));
   // With a "/" at its end, a name sorts right before whatever is below it.
   std::vector<std::string> names;
   for (const v1::Mount& mount : spec.mounts()) {
-    RETURN_IF_ERROR(CheckAbsolute("a mount's source", mount.server_path()));
+    if (mount.job().empty()) {
+      RETURN_IF_ERROR(CheckAbsolute("a mount's source", mount.server_path()));
+    } else if (!mount.server_path().empty()) {
+      return Invalid("a mount names both a path and a job");
+    }
     RETURN_IF_ERROR(CheckRelativePath(mount.name()));
     names.push_back(mount.name() + "/");
   }
@@ -161,6 +168,33 @@ absl::Status CheckPolicies(const v1::JobSpec& spec) {
   RETURN_IF_ERROR(CheckDuration("the settle time", spec.shrink().settle_time()));
   RETURN_IF_ERROR(CheckDuration("the stop grace", spec.stop_grace()));
   return CheckDuration("the lease", spec.lease());
+}
+
+absl::Status CheckPackages(const v1::Packages& packages) {
+  RETURN_IF_ERROR(
+      CheckRange("the number of packages",
+                 packages.pip_size() + packages.for_client_size() + packages.requirements_size(), 0,
+                 kMaxListSize));
+  for (const auto* list : {&packages.pip(), &packages.for_client()}) {
+    for (const std::string& requirement : *list) {
+      RETURN_IF_ERROR(CheckText("a requirement", requirement, kMaxPathSize));
+      if (absl::StripAsciiWhitespace(requirement).empty() ||
+          requirement.find_first_of("\r\n") != std::string::npos) {
+        return Invalid("a requirement must be one line, such as 'timm>=1'");
+      }
+    }
+  }
+  for (const v1::RequirementsFile& file : packages.requirements()) {
+    RETURN_IF_ERROR(CheckText("the path of a requirements file", file.path(), kMaxPathSize));
+    if (std::ssize(file.content()) > MiB(1))
+      return Invalid(Printable(file.path()), " is larger than 1 MiB");
+  }
+  const std::string& version = packages.python_version();
+  if (version.size() > kMaxNameSize ||
+      version.find_first_not_of("0123456789.") != std::string::npos) {
+    return Invalid("the version of Python must be like 3.12");
+  }
+  return absl::OkStatus();
 }
 
 void FillDefaults(v1::JobSpec& spec) {
@@ -241,6 +275,14 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec) {
   RETURN_IF_ERROR(CheckMemory(spec));
   RETURN_IF_ERROR(CheckGpus(spec));
   RETURN_IF_ERROR(CheckPolicies(spec));
+  RETURN_IF_ERROR(CheckPackages(spec.packages()));
+  if (!spec.notify().empty()) RETURN_IF_ERROR(ParseWebAddress(spec.notify()).status());
+  if (spec.piped_input() && spec.has_terminal())
+    return Invalid("a job with a terminal has no piped input");
+  if (spec.built_in() && AsksForPackages(spec))
+    return Invalid("the built-in trainer uses no Python packages");
+  if (spec.has_checkout()) *spec.mutable_checkout() = ReadCheckout(spec.checkout());
+  if (spec.checkout().commit().empty()) spec.clear_checkout();
   FillDefaults(spec);
   return spec;
 }
@@ -252,10 +294,36 @@ void DropPlannedMemory(v1::JobSpec& spec) {
                memory.end());
 }
 
+bool AsksForPackages(const v1::JobSpec& spec) {
+  return !spec.packages().pip().empty() || !spec.packages().requirements().empty();
+}
+
+std::vector<std::string> InputJobs(const v1::JobSpec& spec) {
+  std::vector<std::string> jobs;
+  for (const v1::Mount& mount : spec.mounts()) {
+    if (!mount.job().empty()) jobs.push_back(mount.job());
+  }
+  return jobs;
+}
+
+std::vector<std::string> AwaitedJobs(const v1::JobSpec& spec) {
+  std::vector<std::string> jobs = InputJobs(spec);
+  jobs.insert(jobs.end(), spec.after().begin(), spec.after().end());
+  return jobs;
+}
+
 v1::JobSpec Redact(v1::JobSpec spec) {
   DropInherited(spec);
   spec.clear_process();
   for (v1::EnvironmentVariable& variable : *spec.mutable_environment()) variable.clear_value();
+  spec.clear_notify();
+  if (spec.has_checkout()) spec.mutable_checkout()->clear_diff();
+  if (spec.has_packages()) {
+    v1::Packages& packages = *spec.mutable_packages();
+    for (std::string& requirement : *packages.mutable_pip())
+      requirement = WithoutPasswords(requirement);
+    for (v1::RequirementsFile& file : *packages.mutable_requirements()) file.clear_content();
+  }
   // A fresh copy, since cleared fields keep their memory.
   return {spec};
 }
@@ -284,6 +352,12 @@ bool IsSameRequest(v1::JobSpec a, v1::JobSpec b) {
     spec->clear_checkpoint_key();
     spec->clear_process();
     spec->clear_umask();
+    spec->clear_checkout();
+    spec->clear_piped_input();
+    spec->clear_default_python();
+    if (spec->has_terminal()) spec->mutable_terminal()->Clear();
+    if (!AsksForPackages(*spec)) spec->clear_packages();
+    if (spec->has_packages()) spec->mutable_packages()->clear_project();
     DropPlannedMemory(*spec);
   }
   return a.SerializeAsString() == b.SerializeAsString();
@@ -319,8 +393,9 @@ scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::st
       .settle_time = ZeroIsNever(spec.shrink().settle_time()),
       .timeout = ZeroIsNever(spec.timeout()),
       .lease = ZeroIsNever(spec.lease()),
-      .owner = std::move(owner)};
-  for (const std::string& text : spec.after()) {
+      .owner = std::move(owner),
+      .has_environment = spec.has_packages()};
+  for (const std::string& text : AwaitedJobs(spec)) {
     if (const absl::StatusOr<JobId> id = ParseJobId(text); id.ok()) request.after.push_back(*id);
   }
   return request;

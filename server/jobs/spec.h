@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "scheduler/job.h"
@@ -15,9 +16,15 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec);
 // Removes the memory requests that the planner added.
 void DropPlannedMemory(v1::JobSpec& spec);
 
+// Whether the caller has named any.
+bool AsksForPackages(const v1::JobSpec& spec);
+// The jobs whose results it mounts; and with those, all that must succeed first.
+std::vector<std::string> InputJobs(const v1::JobSpec& spec);
+std::vector<std::string> AwaitedJobs(const v1::JobSpec& spec);
+
 // The rest take normalized specs.
 
-// Without inherited variables, and without any variable's value.
+// Without inherited variables, any variable's value, or anything else that may be a secret.
 v1::JobSpec Redact(v1::JobSpec spec);
 
 // Whether both ask for the same job. What a client gathers unasked may differ between two tries.

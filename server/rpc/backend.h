@@ -45,6 +45,7 @@ struct Backend {
   bool on_own_socket = false;
   absl::Duration pause_limit;
   Bytes max_kept = 0;
+  Bytes max_cache = 0;
   // The parts of it that never change, and the protections that do.
   v1::ServerInfo info;
   std::function<std::vector<v1::Protection>(bool check_logout)> changing_protections;

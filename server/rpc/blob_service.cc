@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/rpc/channel.h"
+#include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/rpc/caller.h"
@@ -18,6 +19,12 @@ constexpr Bytes kChunkSize = KiB(512);
 absl::StatusOr<BlobId> NameBlob(const Caller& caller, const std::string& digest) {
   if (IsDigest(digest)) return BlobId{caller.name, digest};
   return absl::InvalidArgumentError(absl::StrCat("'", Printable(digest, 100), "' is not a digest"));
+}
+
+absl::Status CheckBatch(int count, Bytes size) {
+  if (count <= kMaxBatchBlobs && size <= kMaxBatchSize) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("one call takes at most ", kMaxBatchBlobs,
+                                                 " blobs, of ", FormatSize(kMaxBatchSize)));
 }
 
 class BlobService final : public v1::BlobService::Service {
@@ -39,6 +46,16 @@ class BlobService final : public v1::BlobService::Service {
   grpc::Status ReadBlob(grpc::ServerContext* context, const v1::ReadBlobRequest* request,
                         grpc::ServerWriter<v1::ReadBlobResponse>* writer) override {
     return ToGrpc(Read(*context, *request, *writer));
+  }
+
+  grpc::Status WriteBlobs(grpc::ServerContext* context, const v1::WriteBlobsRequest* request,
+                          v1::WriteBlobsResponse* /*response*/) override {
+    return ToGrpc(WriteAll(*context, *request));
+  }
+
+  grpc::Status ReadBlobs(grpc::ServerContext* context, const v1::ReadBlobsRequest* request,
+                         v1::ReadBlobsResponse* response) override {
+    return ToGrpc(ReadEach(*context, *request, *response));
   }
 
  private:
@@ -81,6 +98,36 @@ class BlobService final : public v1::BlobService::Service {
     } while (reader.Read(&request));
     if (writer.size() < size) return absl::AbortedError("the write ended before the blob did");
     return std::move(writer).Finish();
+  }
+
+  absl::Status WriteAll(const grpc::ServerContext& context,
+                        const v1::WriteBlobsRequest& request) const {
+    ASSIGN_OR_RETURN(const Caller caller, Identify(backend_, context));
+    Bytes size = 0;
+    for (const std::string& content : request.contents()) {
+      RETURN_IF_ERROR(CheckSize(caller, std::ssize(content), 0));
+      size += std::ssize(content);
+    }
+    RETURN_IF_ERROR(CheckBatch(request.contents_size(), size));
+    // Even the smallest file takes a block.
+    RETURN_IF_ERROR(backend_.reserve->CheckRoom(size + KiB(4) * request.contents_size()));
+    return backend_.blobs->PutAll(caller.name,
+                                  {request.contents().begin(), request.contents().end()});
+  }
+
+  absl::Status ReadEach(const grpc::ServerContext& context, const v1::ReadBlobsRequest& request,
+                        v1::ReadBlobsResponse& response) {
+    ASSIGN_OR_RETURN(const Caller caller, Identify(backend_, context));
+    Bytes total = 0;
+    for (const std::string& digest : request.digests()) {
+      ASSIGN_OR_RETURN(const BlobId id, NameBlob(caller, digest));
+      if (caller.worker) RETURN_IF_ERROR(CheckInUpload(caller.worker->attempt.job, id));
+      ASSIGN_OR_RETURN(const Fd file, backend_.blobs->Open(id));
+      ASSIGN_OR_RETURN(const Bytes size, FileSize(file));
+      RETURN_IF_ERROR(CheckBatch(request.digests_size(), total += size));
+      ASSIGN_OR_RETURN(*response.add_contents(), ReadAt(file, 0, size));
+    }
+    return absl::OkStatus();
   }
 
   absl::Status CheckSize(const Caller& caller, Bytes size, Bytes offset) const {

@@ -1,20 +1,21 @@
 #pragma once
 
 #include <cstdint>
-#include <set>
+#include <map>
 #include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "server/store/ids.h"
+#include "trainshed/v1/worker_service.pb.h"
 
 namespace trainshed::server {
 
 // The channels that wait for a worker to answer them. Thread-safe.
 class ChannelBoard {
  public:
-  void Post(AttemptId attempt, uint64_t channel) {
+  void Post(AttemptId attempt, uint64_t channel, v1::ChannelTarget target) {
     const absl::MutexLock lock(mutex_);
-    waiting_.emplace(attempt, channel);
+    waiting_[{attempt, channel}] = std::move(target);
   }
 
   // False if it was not there.
@@ -23,19 +24,20 @@ class ChannelBoard {
     return waiting_.erase({attempt, channel}) > 0;
   }
 
-  std::vector<uint64_t> WaitingFor(AttemptId attempt) const {
+  std::vector<v1::TargetedChannel> WaitingFor(AttemptId attempt) const {
     const absl::MutexLock lock(mutex_);
-    std::vector<uint64_t> channels;
-    for (auto at = waiting_.lower_bound({attempt, 0}); at != waiting_.end() && at->first == attempt;
-         ++at) {
-      channels.push_back(at->second);
+    std::vector<v1::TargetedChannel> channels;
+    for (auto at = waiting_.lower_bound({attempt, 0});
+         at != waiting_.end() && at->first.first == attempt; ++at) {
+      channels.emplace_back().set_channel(at->first.second);
+      *channels.back().mutable_target() = at->second;
     }
     return channels;
   }
 
  private:
   mutable absl::Mutex mutex_;
-  std::set<std::pair<AttemptId, uint64_t>> waiting_ ABSL_GUARDED_BY(mutex_);
+  std::map<std::pair<AttemptId, uint64_t>, v1::ChannelTarget> waiting_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace trainshed::server

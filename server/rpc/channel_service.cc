@@ -29,6 +29,30 @@ struct ChannelExchange {
 
 constexpr int kMaxChannelsPerJob = 64;
 
+absl::Status CheckTarget(const v1::ChannelTarget& target) {
+  constexpr int kLastPort = 65535;
+  if (target.has_port() && (target.port() < 1 || target.port() > kLastPort)) {
+    return absl::InvalidArgumentError(absl::StrCat(target.port(), " is no port"));
+  }
+  if (static_cast<Bytes>(target.ByteSizeLong()) > KiB(128)) {
+    return absl::InvalidArgumentError("the command is longer than 128 KiB");
+  }
+  const auto has_nul = [](std::string_view word) {
+    return word.find('\0') != std::string_view::npos;
+  };
+  return std::ranges::any_of(target.exec().command(), has_nul)
+             ? absl::InvalidArgumentError("the command holds a NUL byte")
+             : absl::OkStatus();
+}
+
+// Makes `to` carry what `from` does, and nothing else.
+template <typename From, typename To>
+void PassOn(From& from, To& to) {
+  to.Clear();
+  to.set_data(std::move(*from.mutable_data()));
+  if (from.has_event()) *to.mutable_event() = from.event();
+}
+
 using ClientReactor = grpc::ServerBidiReactor<v1::OpenChannelRequest, v1::OpenChannelResponse>;
 using WorkerReactor = grpc::ServerBidiReactor<v1::AnswerChannelRequest, v1::AnswerChannelResponse>;
 
@@ -40,8 +64,8 @@ class WorkerEnd final : public WorkerReactor {
 
   // These need the exchange's lock.
   void Receive() { StartRead(&request_); }
-  void Send(std::string data, bool closed) {
-    response_.set_data(std::move(data));
+  void Send(v1::OpenChannelRequest& message, bool closed) {
+    PassOn(message, response_);
     response_.set_closed(closed);
     StartWrite(&response_);
   }
@@ -85,16 +109,15 @@ class ClientEnd final : public ClientReactor, public StreamHub::Stream {
 
   // These need the exchange's lock.
   void Receive() { StartRead(&request_); }
-  void Send(std::string data) {
-    response_.Clear();
-    response_.set_data(std::move(data));
+  void Send(v1::AnswerChannelRequest& message) {
+    PassOn(message, response_);
     StartWrite(&response_);
   }
   void Attach(WorkerEnd* worker) {
     worker_ = worker;
     response_.set_attempt(wanted_.number);
     StartWrite(&response_);
-    worker_->Send(std::move(*request_.mutable_data()), /*closed=*/false);
+    worker_->Send(request_, /*closed=*/false);
   }
   void End(const absl::Status& status) {
     if (std::exchange(finished_, true)) return;
@@ -125,7 +148,7 @@ class ClientEnd final : public ClientReactor, public StreamHub::Stream {
     if (!live.ok()) return End(live.status());
     if (*live == 0 || std::exchange(posted_, true)) return;
     wanted_.number = *live;
-    backend().channels->Post(wanted_, channel_);
+    backend().channels->Post(wanted_, channel_, request_.target());
     backend().workers->Wake(wanted_.job);
   }
 
@@ -141,10 +164,11 @@ class ClientEnd final : public ClientReactor, public StreamHub::Stream {
   void OnReadDone(bool ok) override {
     const absl::MutexLock lock(exchange_.mutex);
     if (finished_) return;
-    if (worker_ != nullptr)
-      return worker_->Send(ok ? std::move(*request_.mutable_data()) : "", !ok);
+    if (!ok) request_.Clear();
+    if (worker_ != nullptr) return worker_->Send(request_, /*closed=*/!ok);
     const absl::StatusOr<JobId> job = ParseJobId(request_.job_id());
     if (!job.ok()) return End(job.status());
+    if (const absl::Status valid = CheckTarget(request_.target()); !valid.ok()) return End(valid);
     const auto same_job = [&](const auto& pair) { return pair.second->wanted_.job == *job; };
     if (std::ranges::count_if(exchange_.clients, same_job) >= kMaxChannelsPerJob) {
       return End(absl::ResourceExhaustedError(
@@ -194,14 +218,15 @@ void WorkerEnd::OnReadDone(bool ok) {
   if (finished_) return;
   if (!ok) return Break();
   if (client_ != nullptr) {
-    return request_.closed() ? client_->End(absl::OkStatus())
-                             : client_->Send(std::move(*request_.mutable_data()));
+    return request_.closed() ? client_->End(absl::OkStatus()) : client_->Send(request_);
   }
   if (!exchange_.backend.channels->Take(attempt_, request_.channel())) {
     return End(absl::NotFoundError("no client waits on that channel"));
   }
   client_ = exchange_.clients.at(request_.channel());
-  client_->Attach(this);
+  if (request_.refusal().empty()) return client_->Attach(this);
+  client_->End(absl::FailedPreconditionError(request_.refusal()));
+  End(absl::OkStatus());
 }
 
 void WorkerEnd::OnWriteDone(bool ok) {

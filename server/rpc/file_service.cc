@@ -7,6 +7,7 @@
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/jobs/spec.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/manifest_index.h"
 #include "server/rpc/services.h"
@@ -50,6 +51,8 @@ class FileService final : public v1::FileService::Service {
     ASSIGN_OR_RETURN(const JobId id, ParseJobId(text));
     if (caller.worker) {
       ASSIGN_OR_RETURN(const JobRecord own, backend_.store->GetJob(caller.worker->attempt.job));
+      if (std::ranges::count(InputJobs(own.job().spec()), text) > 0)
+        return backend_.store->GetJob(id);
       for (JobRecord& source : files_.SourcesOf(own)) {
         if (JobId{source.id()} == id) return std::move(source);
       }
@@ -68,8 +71,9 @@ class FileService final : public v1::FileService::Service {
                        backend_.store->GetJob(caller.worker.value().attempt.job));
       return files_.ListInherited(own);
     }
-    ASSIGN_OR_RETURN(const Caller caller, IdentifyUser(backend_, context));
+    ASSIGN_OR_RETURN(const Caller caller, Identify(backend_, context));
     ASSIGN_OR_RETURN(const JobRecord record, FindJob(caller, request.id()));
+    if (caller.worker) return files_.ListResults(record);
     const v1::Job& job = record.job();
     const int attempt = request.attempt();
     if (attempt < 0 || attempt > job.attempts_size()) {
@@ -86,8 +90,17 @@ class FileService final : public v1::FileService::Service {
     ASSIGN_OR_RETURN(v1::ListFilesResponse listing,
                      request.checkpoints() ? files_.ListCheckpoints(record, kept)
                      : attempt != 0        ? files_.ListAttempt(record, attempt)
-                                           : files_.ListResults(record));
+                                           : files_.ListResults(record, request.now()));
+    RETURN_IF_ERROR(KeepOnly({request.only().begin(), request.only().end()}, listing));
+    if (request.now() && attempt == 0 && !HasEnded(job)) {
+      // Only now, so that a file which is not open any more has either been listed whole, or will
+      // be found changed when it is read.
+      ASSIGN_OR_RETURN(const v1::OpenFiles open,
+                       backend_.coordinator->AskOpenFiles(JobId{record.id()}));
+      files_.MarkUnfinished(record, open, listing);
+    }
     if (!request.checkpoints()) files_.AddEarlierForms(record, attempt, listing);
+    files_.AddHandedOutForms(record, listing);
     return listing;
   }
 
@@ -108,13 +121,20 @@ class FileService final : public v1::FileService::Service {
     const v1::ManifestEntry& entry = request.file().entry();
     ASSIGN_OR_RETURN(const JobRecord record, FindJob(caller, request.file().location().job()));
     const bool is_blob = !entry.digest().empty();
+    const bool may_grow = request.file().growing_log() && !is_blob;
+    if (request.file().being_written() && !may_grow) {
+      return absl::DataLossError(Printable(entry.path()) +
+                                 " is not whole yet: the job has not finished writing it");
+    }
     ASSIGN_OR_RETURN(const Fd file, is_blob ? OpenBlob(caller, record.job(), entry.digest())
                                             : files_.Open(record, request.file().location()));
     const auto check_unchanged = [&] {
       struct stat info{};
-      const bool same = fstat(file.get(), &info) == 0 && S_ISREG(info.st_mode) &&
-                        info.st_size == entry.size_bytes() &&
-                        (is_blob || Nanoseconds(info.st_mtim) == entry.modify_time_ns());
+      const bool same =
+          fstat(file.get(), &info) == 0 && S_ISREG(info.st_mode) &&
+          (may_grow ? info.st_size >= entry.size_bytes()
+                    : info.st_size == entry.size_bytes() &&
+                          (is_blob || Nanoseconds(info.st_mtim) == entry.modify_time_ns()));
       return same ? absl::OkStatus()
                   : absl::DataLossError(Printable(entry.path()) +
                                         " has changed since it was listed");
@@ -136,7 +156,9 @@ class FileService final : public v1::FileService::Service {
     if (!is_blob)
       RETURN_IF_ERROR(
           ForEachPiece(file, request.offset(), entry.size_bytes(), kFileChunkSize, send));
-    return check_unchanged();
+    RETURN_IF_ERROR(check_unchanged());
+    if (!caller.worker && !HasEnded(record.job())) files_.NoteHandedOut(record, entry);
+    return absl::OkStatus();
   }
 
   const Backend& backend_;

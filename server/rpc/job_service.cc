@@ -1,8 +1,10 @@
+#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/jobs/log_cursor.h"
+#include "server/jobs/log_tail.h"
 #include "server/jobs/resume.h"
 #include "server/jobs/spec.h"
 #include "server/rpc/caller.h"
@@ -58,12 +60,26 @@ class Follower final : public HubReactor<FollowReactor, v1::FollowJobResponse> {
 
 // To wait for another user's job would be to learn of it.
 absl::Status CheckAfter(const Backend& backend, const Caller& caller, const v1::JobSpec& spec) {
-  for (const std::string& text : spec.after()) {
+  const std::vector<std::string> inputs = InputJobs(spec);
+  for (const std::string& text : AwaitedJobs(spec)) {
     const absl::StatusOr<JobId> id = ParseJobId(text);
     const absl::StatusOr<v1::Job> job = id.ok() ? backend.coordinator->Get(*id) : id.status();
     if (job.ok() && !caller.MaySee(job->owner())) return NoSuchJob(job->id());
+    if (job.ok() && job->owner() != caller.name && std::ranges::count(inputs, text) > 0) {
+      return absl::PermissionDeniedError(
+          absl::StrCat("only its owner's jobs may read the results of job ", text));
+    }
   }
   return absl::OkStatus();
+}
+
+// A job that is run again has no client to pipe it anything. Given nothing, a command that read its
+// input the first time might well succeed at the wrong work.
+absl::Status CheckReadNoInput(const v1::Job& job) {
+  if (std::ranges::none_of(job.attempts(), &v1::Attempt::input_bytes)) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", job.id(),
+                   " read input that was piped to it, which is not kept; pipe it to a new run"));
 }
 
 class JobService final
@@ -78,6 +94,7 @@ class JobService final
       ASSIGN_OR_RETURN(v1::JobSpec spec, ApplyCatalog(*backend_.catalog, caller, request->spec()));
       spec.clear_code();
       spec.clear_resume_from();
+      spec.set_default_python(request->spec().python().empty() && !spec.python().empty());
       spec.set_checkpoint_key(CheckpointKeyOf(spec));
       ASSIGN_OR_RETURN(*response->mutable_job(),
                        backend_.intake->Submit({caller.name, std::move(spec),
@@ -94,8 +111,12 @@ class JobService final
         return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " has not ended"));
       }
       ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
+      RETURN_IF_ERROR(CheckReadNoInput(job));
+      spec.clear_piped_input();
       spec.clear_after();
       spec.clear_code();
+      // In place it runs today's code, of which Git has not been asked.
+      if (spec.has_workdir()) spec.clear_checkout();
       RETURN_IF_ERROR(ApplyCatalog(*backend_.catalog, caller, spec).status());
       ASSIGN_OR_RETURN(*response->mutable_job(),
                        backend_.intake->Submit({job.owner(), std::move(spec),
@@ -118,6 +139,8 @@ class JobService final
       }
       ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
       ASSIGN_OR_RETURN(spec, SpecToResume(std::move(spec), *request));
+      if (request->changes().command().empty()) RETURN_IF_ERROR(CheckReadNoInput(job));
+      spec.clear_piped_input();
       spec.set_resume_from(backend_.files->ResumePoint(record));
       RETURN_IF_ERROR(CheckAfter(backend_, caller, spec));
       ASSIGN_OR_RETURN(spec, ApplyCatalog(*backend_.catalog, caller, std::move(spec)));
@@ -133,6 +156,10 @@ class JobService final
     return Serve(context, [&](const Caller& caller) -> absl::Status {
       ASSIGN_OR_RETURN(*response->mutable_job(), ViewJob(backend_, caller, request->id()));
       NoteIfWaiting(backend_, caller, response->job());
+      if (!request->with_diff() || !response->job().spec().has_checkout()) return absl::OkStatus();
+      ASSIGN_OR_RETURN(const v1::JobSpec spec,
+                       backend_.store->GetSpec(ParseJobId(request->id()).value()));
+      *response->mutable_job()->mutable_spec()->mutable_checkout() = spec.checkout();
       return absl::OkStatus();
     });
   }
@@ -154,6 +181,17 @@ class JobService final
     const auto follower = std::make_shared<Follower>(backend_, *caller, *id, *request);
     backend_.followers->Add(*id, follower);
     return follower.get();
+  }
+
+  grpc::Status FindLogTail(grpc::ServerContext* context, const v1::FindLogTailRequest* request,
+                           v1::FindLogTailResponse* response) override {
+    return ServeJob(context, request->id(),
+                    [&](const Caller& /*caller*/, JobId id) -> absl::Status {
+                      ASSIGN_OR_RETURN(const v1::Job job, backend_.coordinator->Get(id));
+                      ASSIGN_OR_RETURN(*response->mutable_start(),
+                                       server::FindLogTail(*backend_.logs, id, job, *request));
+                      return absl::OkStatus();
+                    });
   }
 
   grpc::Status CancelJob(grpc::ServerContext* context, const v1::CancelJobRequest* request,

@@ -1,9 +1,12 @@
 #include "server/rpc/views.h"
 
+#include <fnmatch.h>
+
 #include <algorithm>
 #include <limits>
 #include <set>
 
+#include "absl/strings/str_join.h"
 #include "base/status_macros.h"
 
 namespace trainshed::server {
@@ -18,6 +21,12 @@ void AddHolder(pid_t pid, const std::string& name, std::optional<Bytes> held, v1
   holder.set_pid(pid);
   holder.set_name(name);
   if (held) holder.set_held_bytes(*held);
+}
+
+bool IsNamed(const v1::Job& job, const std::string& pattern) {
+  const std::string name =
+      job.name().empty() ? absl::StrJoin(job.spec().command(), " ") : job.name();
+  return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
 }  // namespace
@@ -71,6 +80,7 @@ absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Prin
     absl::StatusOr<v1::Job> job = backend.coordinator->Get(id);
     // It may have moved on, or been removed, since it was listed.
     if (absl::IsNotFound(job.status()) || (job.ok() && !wanted(job->state()))) continue;
+    if (job.ok() && !request.name().empty() && !IsNamed(*job, request.name())) continue;
     ASSIGN_OR_RETURN(*page.add_jobs(), std::move(job));
     bytes += page.jobs().rbegin()->ByteSizeLong();
   }

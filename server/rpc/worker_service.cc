@@ -38,8 +38,13 @@ class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
     ASSIGN_OR_RETURN(v1::AttendResponse orders, coordinator_->Orders(worker_));
     history_.SetBudgets(orders);
     if (worker_.rank == 0) {
-      for (const uint64_t channel : channels_->WaitingFor(worker_.attempt))
-        orders.add_channels(channel);
+      for (v1::TargetedChannel& waiting : channels_->WaitingFor(worker_.attempt)) {
+        if (waiting.target().kind_case() == v1::ChannelTarget::KIND_NOT_SET) {
+          orders.add_channels(waiting.channel());
+        } else {
+          *orders.add_targeted() = std::move(waiting);
+        }
+      }
     }
     const std::string bytes = orders.SerializeAsString();
     if (std::exchange(last_sent_, bytes) == bytes) return std::nullopt;
@@ -68,6 +73,8 @@ class WorkerService final
       ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(worker, request->claimant()));
       response->set_max_log_bytes(backend_.info.limits().max_log_bytes());
       response->set_max_kept_bytes(backend_.max_kept);
+      response->set_max_cache_bytes(backend_.max_cache);
+      response->set_log_bytes(backend_.logs->Size(worker));
       const absl::Duration wait = scheduler::GpuWaitLimit(
           backend_.pause_limit, response->spec().retry().on_demand(), response->gpus_size());
       if (wait != absl::InfiniteDuration()) *response->mutable_gpu_wait_limit() = ToProto(wait);

@@ -9,8 +9,10 @@
 #include <array>
 #include <cerrno>
 #include <mutex>
+#include <set>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
@@ -26,6 +28,12 @@ Path PartialOf(const Path& blob) { return blob.native() + ".part"; }
 std::optional<struct stat> Inspect(const Path& path) {
   struct stat info{};
   return stat(path.c_str(), &info) == 0 ? std::optional(info) : std::nullopt;
+}
+
+absl::Status MakeOwnersFolder(const Path& folder) {
+  if (Exists(folder)) return absl::OkStatus();
+  RETURN_IF_ERROR(MakeFolders(folder));
+  return Sync(folder.parent_path());
 }
 
 }  // namespace
@@ -58,10 +66,7 @@ std::optional<Bytes> BlobStore::FindMissing(const BlobId& id) const {
 
 absl::StatusOr<BlobStore::Writer> BlobStore::StartWriting(const BlobId& id, Bytes offset) const {
   const Path path = FileOf(id);
-  if (!Exists(path.parent_path())) {
-    RETURN_IF_ERROR(MakeFolders(path.parent_path()));
-    RETURN_IF_ERROR(Sync(root_));
-  }
+  RETURN_IF_ERROR(MakeOwnersFolder(path.parent_path()));
   const Path partial = PartialOf(path);
   ASSIGN_OR_RETURN(Fd file, OpenFile(partial, O_RDWR | O_CREAT));
   // The writer before may have renamed or removed the file between the open and the lock.
@@ -94,6 +99,31 @@ absl::StatusOr<std::string> BlobStore::Put(const std::string& owner,
     RETURN_IF_ERROR(std::move(*writer).Finish());
   }
   return id.digest;
+}
+
+absl::Status BlobStore::PutAll(const std::string& owner,
+                               const std::vector<std::string_view>& contents) const {
+  const Path folder = FileOf({owner, "any"}).parent_path();
+  RETURN_IF_ERROR(MakeOwnersFolder(folder));
+  // Under names of their own, so that no other writer of the same content is in the way.
+  const std::string suffix = "." + RandomToken();
+  std::vector<Path> written;
+  const absl::Cleanup remove_unplaced = [&] {
+    for (const Path& path : written) unlink(path.c_str());
+  };
+  std::set<std::string> seen;
+  for (const std::string_view content : contents) {
+    const std::string digest = Digest(content);
+    if (!seen.insert(digest).second || Touch(folder / digest)) continue;
+    RETURN_IF_ERROR(WriteFile(written.emplace_back(folder / (digest + suffix)), content));
+  }
+  RETURN_IF_ERROR(SyncAll(written));
+  for (; !written.empty(); written.pop_back()) {
+    const Path& path = written.back();
+    if (rename(path.c_str(), (folder / path.stem()).c_str()) != 0)
+      return ErrnoError("rename", path);
+  }
+  return Sync(folder);
 }
 
 absl::StatusOr<Fd> BlobStore::Open(const BlobId& id) const {

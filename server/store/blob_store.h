@@ -63,6 +63,10 @@ class BlobStore {
   absl::StatusOr<Writer> StartWriting(const BlobId& id, Bytes offset) const;
   // Stores content that the server has made itself, and returns its digest.
   absl::StatusOr<std::string> Put(const std::string& owner, std::string_view content) const;
+  // Stores many small blobs, whose syncs it shares.
+  absl::Status PutAll(const std::string& owner,
+                      const std::vector<std::string_view>& contents) const;
+
   absl::StatusOr<Fd> Open(const BlobId& id) const;
   // Where a whole blob lies, for another process to read.
   Path FileOf(const BlobId& id) const;

@@ -13,10 +13,15 @@ constexpr size_t kMostRecent = 256;
 }  // namespace
 
 absl::StatusOr<std::string> Environments::Take(v1::JobSpec& spec) {
-  if (spec.environment().empty()) return "";
-  v1::JobSpec variables;
-  variables.mutable_environment()->Swap(spec.mutable_environment());
-  const std::string bytes = variables.SerializeAsString();
+  v1::JobSpec secrets;
+  secrets.mutable_environment()->Swap(spec.mutable_environment());
+  secrets.mutable_notify()->swap(*spec.mutable_notify());
+  if (spec.has_packages()) secrets.set_allocated_packages(spec.release_packages());
+  if (!spec.checkout().diff().empty()) {
+    secrets.mutable_checkout()->mutable_diff()->swap(*spec.mutable_checkout()->mutable_diff());
+  }
+  const std::string bytes = secrets.SerializeAsString();
+  if (bytes.empty()) return "";
   const std::string digest = Digest(bytes);
   if (const auto found = recent_.find(digest); found != recent_.end()) return found->second;
   if (!Exists(folder_)) {

@@ -10,14 +10,15 @@
 
 namespace trainshed::server {
 
-// Jobs' variables, which may hold secrets. They are in files of their own, since RocksDB erases a
-// value only by rewriting all that is near it. Jobs from one shell share a file, so most submits
-// write none. Only Read is thread-safe.
+// The parts of jobs' specs that may hold secrets: variables, packages, the URL to notify and the
+// Git diff. They are in files of their own, since RocksDB erases a value only by rewriting all that
+// is near it. Jobs from one shell share a file, so most submits write none. Only Read is
+// thread-safe.
 class Environments {
  public:
   explicit Environments(Path folder) : folder_(std::move(folder)) {}
 
-  // Moves the variables out of `spec` into a synced file, and returns its name. Empty if there are
+  // Moves those parts out of `spec` into a synced file, and returns its name. Empty if there are
   // none.
   absl::StatusOr<std::string> Take(v1::JobSpec& spec);
   // Puts them back.

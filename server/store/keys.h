@@ -16,6 +16,7 @@ inline constexpr char kLastJob[] = "last-job";
 inline constexpr std::string_view kJobs = "job/";
 inline constexpr std::string_view kLiveJobs = "live/";
 inline constexpr std::string_view kSpecs = "spec/";
+inline constexpr std::string_view kUnnotified = "unnotified/";
 inline constexpr std::string_view kProfiles = "profile/";
 inline constexpr std::string_view kUsers = "user/";
 inline constexpr std::string_view kEnvironments = "environment/";

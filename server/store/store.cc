@@ -154,6 +154,11 @@ void Store::Batch::UpdateJob(const JobRecord& record) {
   changes_.emplace_back(keys::Of(keys::kJobs, id), record.SerializeAsString());
   if (!HasEnded(record.job())) return;
   changes_.emplace_back(keys::Of(keys::kLiveJobs, id), std::nullopt);
+  if (const std::string& notification = record.job().notification(); !notification.empty()) {
+    changes_.emplace_back(keys::Of(keys::kUnnotified, id), notification == kNotificationPending
+                                                               ? std::optional(ToString(id))
+                                                               : std::nullopt);
+  }
   for (const std::string& prefix : EndedPrefixes(record.job())) {
     changes_.emplace_back(keys::Of(prefix, id), ToString(id));
   }
@@ -162,8 +167,8 @@ void Store::Batch::UpdateJob(const JobRecord& record) {
 void Store::Batch::RemoveJob(const JobRecord& record) {
   const auto [all, own] = EndedPrefixes(record.job());
   const std::string users = keys::UsersOf(record.environment());
-  for (const std::string_view prefix :
-       std::to_array<std::string_view>({keys::kJobs, keys::kSpecs, all, own, users})) {
+  for (const std::string_view prefix : std::to_array<std::string_view>(
+           {keys::kJobs, keys::kSpecs, keys::kUnnotified, all, own, users})) {
     changes_.emplace_back(keys::Of(prefix, JobId{record.id()}), std::nullopt);
   }
   if (!record.idempotency_key().empty()) {
@@ -382,9 +387,15 @@ absl::Status Store::VisitValues(std::string_view prefix,
   return FromRocks(at->status());
 }
 
-absl::StatusOr<std::vector<JobRecord>> Store::LiveJobs() const {
+absl::StatusOr<std::vector<JobRecord>> Store::LiveJobs() const { return JobsIn(keys::kLiveJobs); }
+
+absl::StatusOr<std::vector<JobRecord>> Store::UnnotifiedJobs() const {
+  return JobsIn(keys::kUnnotified);
+}
+
+absl::StatusOr<std::vector<JobRecord>> Store::JobsIn(std::string_view index) const {
   std::vector<JobRecord> records;
-  RETURN_IF_ERROR(VisitValues(keys::kLiveJobs, [&](std::string_view value) -> absl::Status {
+  RETURN_IF_ERROR(VisitValues(index, [&](std::string_view value) -> absl::Status {
     ASSIGN_OR_RETURN(const JobId id, ParseJobId(value));
     ASSIGN_OR_RETURN(records.emplace_back(), GetJob(id));
     return absl::OkStatus();

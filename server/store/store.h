@@ -32,6 +32,8 @@ inline constexpr int kFormatVersion = 2;
 absl::Status CheckFormat(const Layout& layout);
 
 bool HasEnded(const v1::Job& job);
+// Job.notification, until the outcome is known.
+inline constexpr char kNotificationPending[] = "pending";
 
 // Thread-safe. A damaged record is DATA_LOSS, never skipped.
 class Store {
@@ -78,6 +80,8 @@ class Store {
   // The highest ever given, even if that job has been removed. 0 at first.
   absl::StatusOr<JobId> LastJobId() const;
   absl::StatusOr<std::vector<JobRecord>> LiveJobs() const;
+  // Those that have ended, and whose notification is pending.
+  absl::StatusOr<std::vector<JobRecord>> UnnotifiedJobs() const;
   absl::StatusOr<std::vector<store::v1::Profile>> Profiles() const;
   absl::StatusOr<std::vector<store::v1::UserRecord>> Users() const;
   // The jobs from `newest` down that ended in `state`, at most `limit`: one owner's, or everyone's.
@@ -104,6 +108,8 @@ class Store {
   // The first key from `start` on that has the prefix. Empty if there is none.
   absl::StatusOr<std::string> FirstKey(std::string_view prefix, std::string_view start) const;
   absl::StatusOr<std::string> Get(const std::string& key) const;
+  // The jobs whose IDs are the values below a prefix.
+  absl::StatusOr<std::vector<JobRecord>> JobsIn(std::string_view index) const;
   absl::Status VisitValues(std::string_view prefix,
                            absl::FunctionRef<absl::Status(std::string_view)> visit) const;
 

@@ -26,7 +26,7 @@ absl::StatusOr<Accounts> Accounts::Open(Layout layout, const Users* users, std::
   Accounts accounts(std::move(layout), users, std::move(local_owner), listening);
   if (!accounts.separate_) return accounts;
   const Layout& paths = accounts.layout_;
-  for (const Path& folder : {paths.jobs(), paths.homes(), paths.plans(),
+  for (const Path& folder : {paths.jobs(), paths.caches(), paths.homes(), paths.plans(),
                              paths.worker_socket().parent_path(), paths.home}) {
     RETURN_IF_ERROR(MakeFolders(folder));
     if (chmod(folder.c_str(), kPassage) != 0) return ErrnoError("open the way through", folder);

@@ -72,8 +72,10 @@ absl::StatusOr<std::string> PickData(const std::vector<NamedPath>& folders,
 absl::StatusOr<v1::JobSpec> ApplyCatalog(const Catalog& catalog, const Principal& principal,
                                          v1::JobSpec spec) {
   ASSIGN_OR_RETURN(const std::string python, PickPython(catalog.pythons, principal, spec));
+  if (spec.python().empty()) spec.set_default_python(!python.empty());
   spec.set_python(python);
   for (v1::Mount& mount : *spec.mutable_mounts()) {
+    if (!mount.job().empty()) continue;
     ASSIGN_OR_RETURN(const std::string path,
                      PickData(catalog.data_folders, principal, mount.server_path()));
     mount.set_server_path(path);

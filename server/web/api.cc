@@ -110,8 +110,9 @@ absl::StatusOr<Response> PartOfAttempt(const Backend& backend, AttemptId attempt
                      ReadMemoryHistory(MemoryHistoryFile(backend.layout, {attempt}), from));
     return Response{.body = std::move(lines)};
   }
-  if (part == "metrics") {
-    return WindowResponse(ReadLogFrom(*backend.logs, attempt, from, LogPart::kMetrics));
+  if (part == "metrics" || part == "observed") {
+    return WindowResponse(ReadLogFrom(*backend.logs, attempt, from,
+                                      part == "metrics" ? LogPart::kMetrics : LogPart::kObserved));
   }
   if (part != "log") return NoSuchPage();
   return WindowResponse(request.query.contains("from")

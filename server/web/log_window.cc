@@ -13,35 +13,22 @@ constexpr Bytes kReadSize = 2 * (kFrameHeaderSize + kMaxFramePayload);
 constexpr Bytes kMetricsSearch = MiB(32);
 constexpr Bytes kMetricsReturned = MiB(1);
 
-bool IsStream(char byte) {
-  return byte >= static_cast<char>(LogStream::kStdout) &&
-         byte <= static_cast<char>(LogStream::kMetrics);
-}
-
 // Adds the whole frames of `bytes`, which were read at the window's end. Returns where the first
 // of them starts.
 Bytes Extend(LogWindow& window, std::string_view bytes, LogPart part) {
   const Bytes origin = window.end;
   std::optional<Bytes> first;
-  for (Bytes at = 0; at + kFrameHeaderSize <= std::ssize(bytes); window.end = origin + at) {
-    // A header holds a check of its own offset, which is how one is found amid other bytes.
-    const absl::StatusOr<std::optional<LogFrame>> frame =
-        IsStream(bytes[at]) ? DecodeFrame(bytes.substr(at), origin + at)
-                            : absl::OutOfRangeError("");
-    if (!frame.ok()) {
-      ++at;
-      continue;
+  window.end = ScanFrames(bytes, origin, [&](Bytes offset, const LogFrame& frame) {
+    first = first.value_or(offset);
+    const LogPart its = frame.stream == LogStream::kMetrics    ? LogPart::kMetrics
+                        : frame.stream == LogStream::kObserved ? LogPart::kObserved
+                                                               : LogPart::kText;
+    if (its != part) return;
+    if (window.chunks.empty() || window.chunks.back().stream != frame.stream) {
+      window.chunks.push_back({.stream = frame.stream});
     }
-    const std::optional<LogFrame>& whole = *frame;
-    if (!whole) break;
-    first = first.value_or(origin + at);
-    at += whole->size();
-    if ((whole->stream == LogStream::kMetrics) != (part == LogPart::kMetrics)) continue;
-    if (window.chunks.empty() || window.chunks.back().stream != whole->stream) {
-      window.chunks.push_back({.stream = whole->stream});
-    }
-    window.chunks.back().data.append(whole->payload);
-  }
+    window.chunks.back().data.append(frame.payload);
+  });
   return first.value_or(origin);
 }
 

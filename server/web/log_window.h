@@ -24,8 +24,8 @@ struct LogWindow {
   std::vector<Chunk> chunks;
 };
 
-// Output and notices, or else metrics.
-enum class LogPart { kText, kMetrics };
+// Output and notices, or else one of the two streams of metrics.
+enum class LogPart { kText, kMetrics, kObserved };
 
 // Each reads a bounded amount, and passes over what is damaged.
 absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, Bytes start,

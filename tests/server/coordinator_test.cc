@@ -34,6 +34,11 @@ class NotingExecutor final : public Executor {
   void Complete(v1::ClaimAttemptResponse& /*response*/) const override {}
   void Stop(WorkerId worker) override { Note("stop ", worker); }
   void Release(WorkerId worker) override { Note("release ", worker); }
+  absl::Status StartNotifier(const std::string& /*owner*/,
+                             const v1::Notification& /*notification*/) override {
+    return absl::OkStatus();
+  }
+  void ReleaseNotifier(const std::string& /*job*/) override {}
   absl::StatusOr<std::vector<WorkerId>> List() const override { return left_over; }
   std::map<pid_t, WorkerId> Locate(const std::vector<pid_t>& /*processes*/) const override {
     return {};

@@ -142,8 +142,12 @@ class Inquiry {
         return Verdict{
             .cause = Cause::kHang,
             .summary = absl::StrCat("The job hung, with no output, metric or checkpoint for ",
-                                    trainshed::FormatDuration(ending_.limit)),
-            .location = DumpedLocation(output_)};
+                                    trainshed::FormatDuration(ending_.limit),
+                                    ending_.stuck.who.empty()
+                                        ? ""
+                                        : absl::StrCat(": ", ending_.stuck.who, " is stuck")),
+            .location =
+                ending_.stuck.location.empty() ? DumpedLocation(output_) : ending_.stuck.location};
       case Intervention::kTimeout:
         return Verdict{Cause::kTimeout, absl::StrCat("The job reached its time limit of ",
                                                      trainshed::FormatDuration(ending_.limit))};

@@ -9,6 +9,7 @@
 #include "base/cause.h"
 #include "base/units.h"
 #include "worker/diagnosis/output_scanner.h"
+#include "worker/diagnosis/stuck.h"
 
 namespace trainshed::worker {
 
@@ -55,6 +56,8 @@ struct Ending {
   Intervention intervention = Intervention::kNone;
   // The silence that made it a hang, or the time limit that it reached.
   absl::Duration limit;
+  // For a hang, as far as the stacks could be read from outside.
+  Stuck stuck;
   Bytes host_budget = 0;
   // The user declared the budget, so only they can raise it.
   bool hard_cap = false;

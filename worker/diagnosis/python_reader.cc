@@ -37,14 +37,6 @@ bool ContainsAny(std::string_view text, std::initializer_list<std::string_view> 
   return std::ranges::any_of(parts, [&](auto part) { return absl::StrContains(text, part); });
 }
 
-bool IsUsersFile(std::string_view file) {
-  if (file.starts_with('<')) return file == "<string>" || file == "<stdin>";
-  const bool launcher = absl::StrContains(file, "/bin/") && !file.ends_with(".py");
-  return !launcher && !file.ends_with(".pyx") && !file.ends_with(".pxi") &&
-         !ContainsAny(file, {"site-packages", "dist-packages", "/lib/python", "/lib64/python",
-                             "__autograph_generated", "/torchinductor_"});
-}
-
 template <typename Entry>
 Entry* FindAtLine(std::vector<Entry>& entries, int64_t line) {
   const auto found =
@@ -65,6 +57,14 @@ void MergeInto(std::vector<Entry>& all, std::vector<Entry> more) {
 }
 
 }  // namespace
+
+bool IsUsersFile(std::string_view file) {
+  if (file.starts_with('<')) return file == "<string>" || file == "<stdin>";
+  const bool launcher = absl::StrContains(file, "/bin/") && !file.ends_with(".py");
+  return !launcher && !file.ends_with(".pyx") && !file.ends_with(".pxi") &&
+         !ContainsAny(file, {"site-packages", "dist-packages", "/lib/python", "/lib64/python",
+                             "__autograph_generated", "/torchinductor_"});
+}
 
 PythonReader::LineKind PythonReader::Read(const Line& line, Position now) {
   if (line.continues_another() && !absl::StrContains(line.text, "most recent call ")) {

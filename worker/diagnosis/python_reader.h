@@ -12,6 +12,9 @@
 
 namespace trainshed::worker {
 
+// Whether a frame in this file is the user's own code, and not that of a library or a launcher.
+bool IsUsersFile(std::string_view file);
+
 // Follows Python's tracebacks and faulthandler's dumps through one stream, keeping apart the ranks
 // whose lines a launcher has labelled.
 class PythonReader {

@@ -218,7 +218,7 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
                                  Printable(review.skipped),
                                  ", which that attempt was writing and may not have finished."),
                     result);
-  } else if (MayBeRetried(result, chore)) {
+  } else if (result.no_retry().empty() && MayBeRetried(result, chore)) {
     result.set_no_retry(Keep(areas, chore, result));
   }
   if (result.cause() != v1::CAUSE_NONE) SaveHistory().IgnoreError();

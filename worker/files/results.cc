@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include <algorithm>
 #include <set>
 
 #include "absl/time/clock.h"
@@ -80,7 +81,8 @@ class Sender {
     chore_.Begin(kStoring);
     ASSIGN_OR_RETURN(const std::vector<std::string> lacking,
                      blobs_.FindMissing(std::move(digests)));
-    const std::set<std::string> missing(lacking.begin(), lacking.end());
+    std::set<std::string> missing(lacking.begin(), lacking.end());
+    SendSmallFiles(entries, missing);
     v1::Manifest manifest;
     for (v1::ManifestEntry& entry : entries) {
       absl::Status sent = !missing.contains(entry.digest()) ? absl::OkStatus() : WithRoom([&] {
@@ -97,6 +99,27 @@ class Sender {
     results_.set_manifest(digest.value_or(""));
     if (!digest.ok()) LeaveInFolder(manifest.entries_size());
     return absl::OkStatus();
+  }
+
+  // Takes what it has sent out of `missing`. After any error the rest go one by one, which tells
+  // which of them cannot.
+  void SendSmallFiles(const std::vector<v1::ManifestEntry>& entries,
+                      std::set<std::string>& missing) {
+    BlobClient::Entries lacking;
+    for (const v1::ManifestEntry& entry : entries) {
+      if (missing.contains(entry.digest())) lacking.push_back(&entry);
+    }
+    for (auto first = lacking.begin(); first != lacking.end() && chore_.Step(0).ok();) {
+      const BlobClient::Entries some(
+          first, first + std::min<ptrdiff_t>(kMaxBatchBlobs, lacking.end() - first));
+      const absl::StatusOr<BlobClient::Entries> large = blobs_.SendSmallFiles(
+          some, [&](const v1::ManifestEntry& entry) { return SourceOf(entry); });
+      if (!large.ok()) return;
+      for (const v1::ManifestEntry* entry : some) {
+        if (std::ranges::count(*large, entry) == 0) missing.erase(entry->digest());
+      }
+      first += std::ssize(some);
+    }
   }
 
   // Repeats `send` while the server's disk is full.

@@ -30,6 +30,7 @@ class Preparer {
     if (!workspace_.home.empty()) RETURN_IF_ERROR(MakeFolders(workspace_.home));
     RETURN_IF_ERROR(RemoveTree(folders_.metrics()));
     RETURN_IF_ERROR(WriteFile(folders_.metrics(), ""));
+    RETURN_IF_ERROR(RemoveTree(folders_.observed()));
     RETURN_IF_ERROR(RemoveTree(folders_.channel()));
     if (!spec_.inputs().empty()) RETURN_IF_ERROR(UnpackInputs());
 
@@ -64,11 +65,9 @@ class Preparer {
     RETURN_IF_ERROR(RemoveTree(root));
     ASSIGN_OR_RETURN(const Folder folder, Folder::Open(root));
     std::vector<const v1::ManifestEntry*> placed;
-    for (const v1::ManifestEntry& entry : manifest.entries()) {
-      RETURN_IF_ERROR(chore_.Step(entry.size_bytes()));
-      RETURN_IF_ERROR(link_.blobs().Receive(entry, folder));
-      placed.push_back(&entry);
-    }
+    for (const v1::ManifestEntry& entry : manifest.entries()) placed.push_back(&entry);
+    RETURN_IF_ERROR(
+        link_.blobs().Receive(placed, folder, [&](Bytes size) { return chore_.Step(size); }));
     DateFolders(folder, placed);
     return manifest;
   }
@@ -88,13 +87,17 @@ class Preparer {
       // An upload may hold an empty folder for the mount to take the place of.
       std::error_code ignored;
       std::filesystem::remove(workspace_.workdir / mount.name(), ignored);
-      RETURN_IF_ERROR(folder.MakeLink(mount.name(), mount.server_path()));
+      RETURN_IF_ERROR(folder.MakeLink(
+          mount.name(), mount.job().empty() ? mount.server_path()
+                                            : workspace_.cache.results(mount.job()).native()));
     }
     // After a loss of power the mark must not vouch for empty files, nor be lost and have a job's
     // own files unpacked over.
+    std::vector<Path> files;
     for (const v1::ManifestEntry& entry : manifest.entries()) {
-      if (entry.has_digest()) RETURN_IF_ERROR(Sync(workspace_.workdir / entry.path()));
+      if (entry.has_digest()) files.push_back(workspace_.workdir / entry.path());
     }
+    RETURN_IF_ERROR(SyncAll(files));
     // What the jobs before it wrote is no result of this one.
     ASSIGN_OR_RETURN(const v1::Manifest earlier, Inherit(/*own=*/false));
     manifest.MergeFrom(earlier);

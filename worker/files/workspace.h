@@ -2,6 +2,7 @@
 #pragma once
 
 #include "absl/status/status.h"
+#include "base/cache_layout.h"
 #include "base/file.h"
 #include "base/job_folders.h"
 #include "trainshed/v1/spec.pb.h"
@@ -23,6 +24,7 @@ struct Workspace {
   Path home;
   // See Assignment.shared_writes.
   Path shared_writes;
+  CacheLayout cache;
 };
 
 // Only works out the paths.

@@ -23,56 +23,30 @@ Fd Connect(const Path& socket_path) {
   return connection;
 }
 
-void CopyToJob(AnswerCall& call, const Fd& job) {
-  for (v1::AnswerChannelResponse message; call.Read(message);) {
-    // If the job has stopped reading, what it has written must still be passed on.
-    WriteAll(job.get(), message.data()).IgnoreError();
-    if (message.closed()) shutdown(job.get(), SHUT_WR);
-  }
-  shutdown(job.get(), SHUT_RDWR);
-}
-
-void CopyToClient(const Fd& job, uint64_t channel, AnswerCall& call) {
-  v1::AnswerChannelRequest message;
-  message.set_channel(channel);
-  std::string buffer(KiB(256), '\0');
-  while (call.Write(message) && !message.closed()) {
-    ssize_t size = 0;
-    do {
-      size = read(job.get(), buffer.data(), buffer.size());
-    } while (size < 0 && errno == EINTR);
-    message.set_data(std::string_view(buffer.data(), std::max<ssize_t>(size, 0)));
-    message.set_closed(size <= 0);
-  }
-}
-
 }  // namespace
 
 ChannelBridge::~ChannelBridge() {
   Drain();
-  std::vector<std::thread> threads;
-  {
-    const absl::MutexLock lock(mutex_);
-    for (auto& [id, channel] : channels_) {
-      if (channel.call != nullptr) channel.call->Cancel();
-      threads.push_back(std::move(channel.thread));
-    }
-  }
-  for (std::thread& thread : threads) thread.join();
+  for (auto& [id, channel] : channels_) channel.thread.join();
 }
 
-void ChannelBridge::Answer(std::set<uint64_t> waiting) {
+void ChannelBridge::Answer(const v1::AttendResponse& orders) {
   const absl::MutexLock lock(mutex_);
   if (draining_) return;
-  waiting_ = std::move(waiting);
   std::erase_if(channels_, [](auto& pair) {
     if (pair.second.done) pair.second.thread.join();
     return pair.second.done;
   });
-  for (const uint64_t id : waiting_) {
+  waiting_.clear();
+  const auto answer = [&](uint64_t id,
+                          const v1::ChannelTarget& target) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    waiting_.insert(id);
     if (!channels_.contains(id))
-      channels_[id].thread = std::thread(&ChannelBridge::Serve, this, id);
-  }
+      channels_[id] = {std::thread(&ChannelBridge::Serve, this, id, target), target.has_input()};
+  };
+  for (const uint64_t id : orders.channels()) answer(id, {});
+  for (const v1::TargetedChannel& channel : orders.targeted())
+    answer(channel.channel(), channel.target());
 }
 
 void ChannelBridge::Drain() {
@@ -80,38 +54,33 @@ void ChannelBridge::Drain() {
   draining_ = true;
   waiting_.clear();
   const auto all_done = [this]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return std::ranges::all_of(channels_, [](const auto& pair) { return pair.second.done; });
+    return std::ranges::all_of(
+        channels_, [](const auto& pair) { return pair.second.done || pair.second.is_input; });
   };
   mutex_.AwaitWithTimeout(absl::Condition(&all_done), kDrainTime);
 }
 
-void ChannelBridge::Serve(uint64_t id) {
-  if (const Fd job = AwaitListener(id)) {
-    const std::unique_ptr<AnswerCall> call = link_->AnswerChannel();
-    SetCall(id, call.get());
-    std::thread to_job([&] { CopyToJob(*call, job); });
-    CopyToClient(job, id, *call);
-    to_job.join();
-    SetCall(id, nullptr);
-    call->Finish().IgnoreError();  // The client hears of it from the server.
+void ChannelBridge::Serve(uint64_t id, const v1::ChannelTarget& target) {
+  const bool has_target = target.kind_case() != v1::ChannelTarget::KIND_NOT_SET;
+  Fd job;
+  if (Await(id, [&] {
+        return has_target ? targets_->IsReady() : static_cast<bool>(job = Connect(socket_));
+      })) {
+    const auto channel = std::make_shared<ClientChannel>(id, link_->AnswerChannel());
+    has_target ? targets_->Serve(target, channel) : channel->Splice(job);
   }
   const absl::MutexLock lock(mutex_);
   channels_.at(id).done = true;
 }
 
-Fd ChannelBridge::AwaitListener(uint64_t id) {
+bool ChannelBridge::Await(uint64_t id, absl::FunctionRef<bool()> is_ready) {
   const auto withdrawn = [&]()
                              ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !waiting_.contains(id); };
-  while (true) {
-    if (Fd job = Connect(socket_)) return job;
+  while (!is_ready()) {
     const absl::MutexLock lock(mutex_);
-    if (mutex_.AwaitWithTimeout(absl::Condition(&withdrawn), kConnectInterval)) return {};
+    if (mutex_.AwaitWithTimeout(absl::Condition(&withdrawn), kConnectInterval)) return false;
   }
-}
-
-void ChannelBridge::SetCall(uint64_t id, AnswerCall* call) {
-  const absl::MutexLock lock(mutex_);
-  channels_.at(id).call = call;
+  return true;
 }
 
 }  // namespace trainshed::worker

@@ -67,8 +67,10 @@ absl::Status ControlChannel::AttendOnce() {
   }
   std::thread speaker([&] { Speak(*attendance); });
   for (v1::AttendResponse orders; attendance->Read(orders);) {
-    observer_(orders);
+    std::optional<v1::OpenFiles> answer = observer_(orders);
     const absl::MutexLock lock(mutex_);
+    urgent_ = urgent_ || answer.has_value();
+    if (answer) open_files_ = *std::move(answer);
     orders_ = orders;
     connected_ = true;
     doorbell_.Ring();
@@ -93,6 +95,7 @@ void ControlChannel::Speak(AttendCall& attendance) {
     if (attendance_ == nullptr) return;
     urgent_ = false;
     usage = usage_;
+    if (orders_.files_question() != 0) *usage.mutable_open_files() = open_files_;
   } while (attendance.Write(usage));
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <thread>
 
 #include "absl/synchronization/mutex.h"
@@ -13,7 +14,8 @@ namespace trainshed::worker {
 // of broken connections. No method waits for the server. Thread-safe.
 class ControlChannel {
  public:
-  using Observer = std::function<void(const v1::AttendResponse&)>;
+  // Returns the answer to the orders' question about files, if they have a new one.
+  using Observer = std::function<std::optional<v1::OpenFiles>(const v1::AttendResponse&)>;
 
   // `link` must outlive this object. `observer` sees all later orders, on a thread of this object.
   ControlChannel(const ServerLink* link, v1::AttendResponse orders, v1::AttendRequest usage,
@@ -42,6 +44,7 @@ class ControlChannel {
   mutable absl::Mutex mutex_;
   v1::AttendResponse orders_ ABSL_GUARDED_BY(mutex_);
   v1::AttendRequest usage_ ABSL_GUARDED_BY(mutex_);
+  v1::OpenFiles open_files_ ABSL_GUARDED_BY(mutex_);
   bool urgent_ ABSL_GUARDED_BY(mutex_) = false;
   // The call that is open, if any.
   AttendCall* attendance_ ABSL_GUARDED_BY(mutex_) = nullptr;

@@ -85,7 +85,8 @@ bool Watchdog::ShedForCap(bool over) {
   const Bytes room = over ? 0 : cap_.value() - used();
   const bool was_shedding = shedding_;
   shedding_ = (room < cap_.value() / 8 && SignalHelpers(*tree_, kSpareProcess, SIGKILL)) ||
-              (room < kHardCapLeeway && SignalHelpers(*tree_, kSaverProcess, SIGKILL));
+              (room < kHardCapLeeway &&
+               (tree_->KillGuests() || SignalHelpers(*tree_, kSaverProcess, SIGKILL)));
   if (shedding_) {
     tree_->Freeze();
   } else if (was_shedding) {
@@ -117,7 +118,7 @@ bool Watchdog::CheckPaused() {
     return true;
   }
   if (MonotonicNow() > pause_start_ + kPauseWithHelpers &&
-      !SignalHelpers(*tree_, kSpareProcess, SIGKILL)) {
+      !SignalHelpers(*tree_, kSpareProcess, SIGKILL) && !tree_->KillGuests()) {
     SignalHelpers(*tree_, kSaverProcess, SIGKILL);
   }
   tree_->Freeze();  // Someone else may have forked or been continued.

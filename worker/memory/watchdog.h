@@ -9,7 +9,8 @@
 namespace trainshed::worker {
 
 // Holds a job to its budget. At a hard cap it has the job killed. At any other it freezes the job,
-// and thaws it when the budget has grown. The job's helpers go before it does. Not thread-safe.
+// and thaws it when the budget has grown. The job's helpers and guests go before it does. Not
+// thread-safe.
 class Watchdog {
  public:
   // Both must outlive this object.

@@ -17,10 +17,10 @@ constexpr Bytes kSpaceToResume = MiB(64);
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<LogSpool>> LogSpool::Open(const Path& path) {
+absl::StatusOr<std::unique_ptr<LogSpool>> LogSpool::Open(const Path& path, Bytes stored) {
   ASSIGN_OR_RETURN(Fd file, OpenFile(path, O_RDWR | O_CREAT));
   ASSIGN_OR_RETURN(const Bytes size, FileSize(file));
-  return std::unique_ptr<LogSpool>(new LogSpool(path, std::move(file), size));
+  return std::unique_ptr<LogSpool>(new LogSpool(path, std::move(file), size == 0 ? stored : size));
 }
 
 void LogSpool::Append(LogStream stream, std::string_view data) {

@@ -15,8 +15,9 @@ namespace trainshed::worker {
 // held in memory. Thread-safe.
 class LogSpool {
  public:
-  // Goes on after whatever the file holds.
-  static absl::StatusOr<std::unique_ptr<LogSpool>> Open(const Path& path);
+  // Goes on after whatever the file holds. A new one starts at `stored`, as the server has that
+  // much.
+  static absl::StatusOr<std::unique_ptr<LogSpool>> Open(const Path& path, Bytes stored = 0);
 
   // Never waits, and never fails.
   void Append(LogStream stream, std::string_view data);

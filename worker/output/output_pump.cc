@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "absl/functional/bind_front.h"
 #include "absl/strings/str_cat.h"
 #include "base/process.h"
@@ -14,6 +16,7 @@ namespace {
 constexpr absl::Duration kMetricsInterval = absl::Milliseconds(100);
 // More than any pipe holds. A process outside the job could be writing to it for ever.
 constexpr int kMostLastPieces = 1024;
+constexpr size_t kLastWordsSize = KiB(16);
 
 }  // namespace
 
@@ -21,6 +24,9 @@ OutputPump::OutputPump(Sources sources, LogSpool* spool, Bytes log_limit, Output
     : streams_{{{LogStream::kStdout, std::move(sources.output)},
                 {LogStream::kStderr, std::move(sources.errors)}}},
       metrics_(std::move(sources.metrics)),
+      observed_(std::move(sources.observed)),
+      new_files_(std::move(sources.new_files)),
+      last_words_(sources.last_words),
       spool_(spool),
       log_(spool, log_limit),
       scanner_(std::move(scanner)),
@@ -44,10 +50,10 @@ void OutputPump::Run() {
     for (size_t i = 0; i < pipes.size(); ++i) {
       if (pipes[i].revents != 0) Copy(streams_[i]);
     }
-    if (MonotonicNow() >= next_metrics &&
-        !metrics_.Poll(absl::bind_front(&OutputPump::AppendMetrics, this))) {
+    if (MonotonicNow() < next_metrics) continue;
+    const bool has_metrics = metrics_.Poll(absl::bind_front(&OutputPump::AppendMetrics, this));
+    if (!WatchProgress(/*last=*/false) && !has_metrics)
       next_metrics = MonotonicNow() + kMetricsInterval;
-    }
   }
 }
 
@@ -58,6 +64,11 @@ bool OutputPump::Copy(Stream& stream) {
   const std::string_view data(buffer_.data(), size);
   log_.Append(stream.name, data);
   scanner_.Feed(stream.name, data);
+  watch_.AddOutput(stream.name, data);
+  if (last_words_ != nullptr) {
+    last_words_->append(data);
+    last_words_->erase(0, last_words_->size() - std::min(last_words_->size(), kLastWordsSize));
+  }
   WatchLoss(data);
   ++activity_;
   return true;
@@ -65,6 +76,7 @@ bool OutputPump::Copy(Stream& stream) {
 
 void OutputPump::AppendMetrics(std::string_view line) {
   log_.Append(LogStream::kMetrics, line);
+  watch_.AddReport(line, /*own=*/true);
   WatchLoss(line);
   ++activity_;
 }
@@ -75,6 +87,23 @@ void OutputPump::WatchLoss(std::string_view text) {
   if (!warning.empty() && !std::exchange(told_of_loss_, true)) spool_->Notice(warning);
   const absl::MutexLock lock(mutex_);
   loss_warning_ = std::move(warning);
+}
+
+bool OutputPump::WatchProgress(bool last) {
+  if (observed_.Poll([&](std::string_view line) { watch_.AddReport(line, /*own=*/false); }))
+    ++activity_;
+  for (const Path& path : new_files_ ? new_files_() : std::vector<Path>()) watch_.AddFile(path);
+  const bool has_more = watch_.Update(
+      MonotonicNow(), [&](std::string_view line) { log_.Append(LogStream::kObserved, line); },
+      last);
+  const absl::MutexLock lock(mutex_);
+  progress_ = watch_.progress();
+  return has_more;
+}
+
+v1::Progress OutputPump::progress() const {
+  const absl::MutexLock lock(mutex_);
+  return progress_;
 }
 
 std::string OutputPump::loss_warning() const {
@@ -102,6 +131,7 @@ OutputFindings OutputPump::Cut(OutputScanner next) {
 OutputFindings OutputPump::Finish() {
   Drain();
   metrics_.Finish(absl::bind_front(&OutputPump::AppendMetrics, this));
+  for (int pieces = 0; WatchProgress(/*last=*/true) && pieces < kMostLastPieces;) ++pieces;
   log_.Finish();
   loss_.Finish();
   WatchLoss("");

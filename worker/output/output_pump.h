@@ -2,8 +2,10 @@
 
 #include <array>
 #include <atomic>
+#include <functional>
 #include <string>
 #include <thread>
+#include <vector>
 
 #include "absl/synchronization/mutex.h"
 #include "base/doorbell.h"
@@ -13,6 +15,7 @@
 #include "worker/output/log_spool.h"
 #include "worker/output/loss_watch.h"
 #include "worker/output/metrics_file.h"
+#include "worker/progress/progress_watch.h"
 
 namespace trainshed::worker {
 
@@ -22,7 +25,13 @@ class OutputPump {
   struct Sources {
     Fd output;
     Fd errors;
+    // The rest are optional. These two are the files of JobFolders.
     Path metrics;
+    Path observed;
+    // The files that the job has opened to write since the last call.
+    std::function<std::vector<Path>()> new_files;
+    // Gets the end of the output.
+    std::string* last_words = nullptr;
   };
 
   // `spool` must outlive this object.
@@ -32,6 +41,8 @@ class OutputPump {
   int64_t activity() const { return activity_; }
   // See LossWatch. Thread-safe.
   std::string loss_warning() const;
+  // Thread-safe.
+  v1::Progress progress() const;
 
   // What the output has shown up to now, all that is in the pipes included. `next` scans the rest.
   OutputFindings Cut(OutputScanner next);
@@ -52,9 +63,15 @@ class OutputPump {
   bool Copy(Stream& stream);
   void AppendMetrics(std::string_view line);
   void WatchLoss(std::string_view text);
+  // Returns whether there is more to read at once.
+  bool WatchProgress(bool last);
 
   std::array<Stream, 2> streams_;
   MetricsFile metrics_;
+  MetricsFile observed_;
+  const std::function<std::vector<Path>()> new_files_;
+  std::string* const last_words_;
+  ProgressWatch watch_;
   LogSpool* const spool_;
   LogLimit log_;
   OutputScanner scanner_;
@@ -64,6 +81,7 @@ class OutputPump {
 
   mutable absl::Mutex mutex_;
   std::string loss_warning_ ABSL_GUARDED_BY(mutex_);
+  v1::Progress progress_ ABSL_GUARDED_BY(mutex_);
 
   std::atomic<int64_t> activity_ = 0;
   std::atomic<bool> finishing_ = false;

@@ -40,17 +40,24 @@ absl::Status CopyProgram(std::string_view name, const Path& tree) {
 
 }  // namespace
 
-absl::Status Inject(const Path& tree, bool with_trainer) {
+absl::Status Inject(const Path& tree, Extras extras) {
   RETURN_IF_ERROR(CopyProgram("trainshed-worker", tree));
-  if (with_trainer) RETURN_IF_ERROR(CopyProgram("trainshed-trainer", tree));
+  if (extras.trainer) RETURN_IF_ERROR(CopyProgram("trainshed-trainer", tree));
   ASSIGN_OR_RETURN(const Path guard, InstalledLibrary(kGuardLibraryName));
   ASSIGN_OR_RETURN(const std::vector<std::string> installed, ListFolder(guard.parent_path()));
   const std::set<std::string> loaded = LoadedLibraries();
   for (const std::string& name : installed) {
-    if (with_trainer || name == kGuardLibraryName || name == kTracerLibraryName ||
+    if (name == kToolsName) continue;
+    if (extras.trainer || name == kGuardLibraryName || name == kTracerLibraryName ||
         name == kSuppliedPackagesName || loaded.contains(name)) {
       RETURN_IF_ERROR(CopyInto(tree / "lib/trainshed", guard.parent_path() / name));
     }
+  }
+  const Path tools = guard.parent_path() / kToolsName;
+  ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(tools));
+  for (const std::string& name : names) {
+    if (name != "uv" || extras.uv)
+      RETURN_IF_ERROR(CopyInto(tree / "lib/trainshed" / kToolsName, tools / name));
   }
   return absl::OkStatus();
 }

@@ -42,12 +42,21 @@ absl::Status LeadToCopy(const v1::JobSpec& spec, const Workspace& workspace,
     folders = absl::StrSplit(given->second, ':');
   }
   for (std::string& folder : folders) folder = in_copy(folder).value_or(folder);
-  // Python searches PYTHONPATH before it asks an editable install.
+  ASSIGN_OR_RETURN(const std::vector<std::string> installed,
+                   InstallsInCopy(FindEditableInstalls(spec, origin), origin, workspace));
+  folders.insert(folders.end(), installed.begin(), installed.end());
+  if (!folders.empty()) invocation.environment["PYTHONPATH"] = absl::StrJoin(folders, ":");
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::vector<std::string>> InstallsInCopy(
+    const std::vector<EditableInstall>& installs, const Path& origin, const Workspace& workspace) {
+  std::vector<std::string> folders;
   const Path links = workspace.folders.trace() / "editable";
-  for (const EditableInstall& install : FindEditableInstalls(spec, origin)) {
-    const Path module = install.path.native() + ".py";
-    const bool is_module = !install.name.empty() && !Exists(install.path);
-    const std::optional<Path> copy = in_copy(is_module ? module : install.path);
+  for (const EditableInstall& install : installs) {
+    std::optional<Path> copy = InCopy(install.path, origin, workspace.workdir);
+    const bool is_module = !copy && !install.name.empty();
+    if (is_module) copy = InCopy(install.path.native() + ".py", origin, workspace.workdir);
     if (!copy || absl::StrContains(install.name, '.')) continue;
     if (install.name.empty()) {
       folders.push_back(*copy);
@@ -57,8 +66,7 @@ absl::Status LeadToCopy(const v1::JobSpec& spec, const Workspace& workspace,
     ASSIGN_OR_RETURN(const Folder folder, Folder::Open(links));
     RETURN_IF_ERROR(folder.MakeLink(install.name + (is_module ? ".py" : ""), *copy));
   }
-  if (!folders.empty()) invocation.environment["PYTHONPATH"] = absl::StrJoin(folders, ":");
-  return absl::OkStatus();
+  return folders;
 }
 
 }  // namespace trainshed::worker

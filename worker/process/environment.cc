@@ -17,6 +17,7 @@
 #include "worker/process/collectives.h"
 #include "worker/process/copy_paths.h"
 #include "worker/process/preload.h"
+#include "worker/process/process_tree.h"
 #include "worker/tracer/trace.h"
 
 namespace trainshed::worker {
@@ -29,41 +30,6 @@ constexpr std::array kThreadVariables = {"OMP_NUM_THREADS",        "MKL_NUM_THRE
                                          "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS"};
 // Hiding a shorter value, such as "1" or "cpu", would garble messages and protect nothing.
 constexpr size_t kShortestSecret = 6;
-
-bool IsProgram(const Path& path) {
-  std::error_code ignored;
-  return std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0;
-}
-
-absl::StatusOr<Path> FindPython(const std::string& name, const Environment& environment,
-                                const Path& workdir) {
-  std::vector<Path> candidates;
-  if (name.starts_with('/')) {
-    candidates = {name, Path(name) / "bin/python", Path(name) / "python"};
-  } else {
-    for (const std::string_view folder : absl::StrSplit(environment.at("PATH"), ':')) {
-      candidates.push_back(workdir / folder / name);
-    }
-  }
-  if (const auto found = std::ranges::find_if(candidates, IsProgram); found != candidates.end()) {
-    return *found;
-  }
-  return absl::NotFoundError(absl::StrCat(
-      "there is no Python ", name.starts_with('/') ? "at" : "named", " '", Printable(name), "'"));
-}
-
-absl::Status UsePython(const std::string& name, const Path& workdir, Invocation& invocation) {
-  ASSIGN_OR_RETURN(const Path python, FindPython(name, invocation.environment, workdir));
-  std::string& search_path = invocation.environment.at("PATH");
-  search_path = absl::StrCat(python.parent_path().native(), ":", search_path);
-  std::vector<std::string>& command = invocation.command;
-  if (command[0] == "python" || command[0] == "python3") {
-    command[0] = python.native();
-  } else if (command[0].ends_with(".py")) {
-    command.insert(command.begin(), python.native());
-  }
-  return absl::OkStatus();
-}
 
 // The image's variables, and those that the cluster has added.
 void AddContainerVariables(Environment& environment) {
@@ -115,6 +81,7 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Works
   environment["TRAINSHED_HOST_BUDGET_BYTES"] =
       absl::StrCat(claim_response.orders().host_budget_bytes());
   // These may have been inherited from the job that submitted this one.
+  environment.erase(kGuestVariable);
   environment.erase("TRAINSHED_HOST_CAP_BYTES");
   if (claim_response.hard_cap() || claim_response.placed_elsewhere()) {
     environment["TRAINSHED_HOST_CAP_BYTES"] = environment["TRAINSHED_HOST_BUDGET_BYTES"];
@@ -170,8 +137,6 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_
     // It fits itself to this figure, which would be for nothing if the budget can grow.
     if (!claim_response.hard_cap()) environment["TRAINSHED_HOST_BUDGET_BYTES"] = "0";
   }
-  if (!spec.python().empty())
-    RETURN_IF_ERROR(UsePython(spec.python(), workspace.workdir, invocation));
   return invocation;
 }
 

@@ -20,8 +20,8 @@ struct Invocation {
   Fd port_claim;
 };
 
-// The worker's own environment gets in only in a pod, where it is the container's. NOT_FOUND if the
-// spec's Python does not exist.
+// The worker's own environment gets in only in a pod, where it is the container's. The spec's
+// Python and packages are left to the caller.
 absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_response,
                                           const Workspace& workspace);
 

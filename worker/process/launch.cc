@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -49,6 +50,9 @@ struct ChildPlan {
   mode_t umask;
   std::optional<Account> account;
   const v1::ProcessSettings* settings;
+  bool on_terminal;
+  // What its standard input, output and error become.
+  std::array<int, 3> streams;
   Fd workdir;
   Fd cgroup_members;
   Fd input;
@@ -101,9 +105,9 @@ void ApplySettings(const v1::ProcessSettings& settings) {
     Fail(plan.report.writer.get(), /*at_exec=*/false);
   // Last, since a change of account clears it.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
-  dup2(plan.input.get(), STDIN_FILENO);
-  dup2(plan.output.writer.get(), STDOUT_FILENO);
-  dup2(plan.errors.writer.get(), STDERR_FILENO);
+  for (const int stream : {STDIN_FILENO, STDOUT_FILENO, STDERR_FILENO})
+    dup2(plan.streams[stream], stream);
+  if (plan.on_terminal) ioctl(STDIN_FILENO, TIOCSCTTY, 0);
   dup3(plan.report.writer.get(), kReportDescriptor, O_CLOEXEC);
   CloseDescriptorsFrom(kReportDescriptor + 1);
   rlimit files{};
@@ -171,7 +175,8 @@ absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOption
                  PlacesOf(invocation),
                  options.umask,
                  options.account,
-                 options.settings};
+                 options.settings,
+                 options.on_terminal};
   ASSIGN_OR_RETURN(plan.workdir, OpenFile(options.workdir, O_PATH | O_DIRECTORY));
   if (!options.cgroup.empty()) {
     const RootRights rights;
@@ -181,6 +186,10 @@ absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOption
   ASSIGN_OR_RETURN(plan.output, MakePipe());
   ASSIGN_OR_RETURN(plan.errors, MakePipe());
   ASSIGN_OR_RETURN(plan.report, MakePipe());
+  plan.streams = {options.input < 0 ? plan.input.get() : options.input,
+                  (options.all_to_errors ? plan.errors : plan.output).writer.get(),
+                  plan.errors.writer.get()};
+  if (options.on_terminal) plan.streams.fill(options.input);
 
   const pid_t pid = Fork(plan);
   if (pid < 0) return ErrnoError("fork");
@@ -196,7 +205,7 @@ absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOption
         failure.at_exec ? "" : " in its folder and cgroup", ": ",
         has_crlf ? "its first line ends in CRLF" : std::generic_category().message(failure.error),
         "\n");
-    WriteAll(plan.errors.writer.get(), message).IgnoreError();
+    WriteAll(plan.streams[STDERR_FILENO], message).IgnoreError();
   }
   return Launched{pid, std::move(plan.output.reader), std::move(plan.errors.reader)};
 }

@@ -20,10 +20,17 @@ struct LaunchOptions {
   std::optional<Account> account;
   // The submitter's, which the job gets as far as its rights allow. Null: the worker's.
   const v1::ProcessSettings* settings = nullptr;
+  // Its standard input. -1: an empty one.
+  int input = -1;
+  // That is a terminal, which becomes its own and takes its output too.
+  bool on_terminal = false;
+  // Its standard output goes where its errors do.
+  bool all_to_errors = false;
 };
 
 struct Launched {
   pid_t pid = 0;
+  // Unused on a terminal.
   Fd output;
   Fd errors;
 };
@@ -31,7 +38,7 @@ struct Launched {
 // Where the program may be, in the order that a shell would try.
 std::vector<std::string> PlacesOf(const Invocation& invocation);
 
-// Starts the command in a session of its own, with no input and none of the worker's descriptors or
+// Starts the command in a session of its own, with none of the worker's descriptors or
 // signal settings. As in a shell, one that cannot be run says why on its stderr and exits with 127
 // or 126. It is killed if the calling thread ends.
 absl::StatusOr<Launched> Launch(const Invocation& invocation, const LaunchOptions& options);

@@ -8,6 +8,7 @@
 #include <map>
 #include <ranges>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
@@ -58,9 +59,12 @@ class ChildFinder {
 ProcessTree::ProcessTree() { prctl(PR_SET_CHILD_SUBREAPER, 1); }
 
 const std::vector<ProcessInfo>& ProcessTree::Refresh() {
-  std::erase_if(processes_, [](ProcessInfo& known) {
+  std::erase_if(processes_, [this](ProcessInfo& known) {
     std::optional<ProcessInfo> now = ReadProcess(known.id.pid);
-    if (!now || now->id != known.id || now->dead) return true;
+    if (!now || now->id != known.id || now->dead) {
+      guests_.erase(known.id.pid);
+      return true;
+    }
     known = *std::move(now);
     return false;
   });
@@ -82,6 +86,8 @@ void ProcessTree::Discover() {
       if (members.contains(child)) continue;
       std::optional<ProcessInfo> process = ReadProcess(child);
       if (!process || process->dead || !members.contains(process->parent)) continue;
+      if (onlookers_.contains(process->id)) continue;
+      if (IsGuest(*process)) guests_[child] = process->id;
       members.insert(child);
       processes_.push_back(*std::move(process));
     }
@@ -89,6 +95,25 @@ void ProcessTree::Discover() {
   add_children(getpid());
   // NOLINTNEXTLINE(modernize-loop-convert): the list grows on the way.
   for (size_t i = 0; i < processes_.size(); ++i) add_children(processes_[i].id.pid);
+}
+
+bool ProcessTree::IsGuest(const ProcessInfo& process) {
+  if (!had_guests_ || process.parent != getpid()) return guests_.contains(process.parent);
+  // An orphan may have lost its parent before either was seen.
+  return guest_children_.erase(process.id.pid) > 0 ||
+         absl::StrContains('\0' + ReadProcFile(process.id.pid, "environ"),
+                           '\0' + std::string(kGuestVariable) + "=");
+}
+
+std::vector<ProcessInfo> ProcessTree::OwnProcesses() const {
+  std::vector<ProcessInfo> own = processes_;
+  std::erase_if(own, [&](const ProcessInfo& process) { return guests_.contains(process.id.pid); });
+  return own;
+}
+
+bool ProcessTree::KillGuests() const {
+  for (const auto& [pid, id] : guests_) SignalProcess(id, SIGKILL);
+  return has_guests();
 }
 
 bool ProcessTree::Reap(absl::FunctionRef<void(pid_t, int)> on_ended) {

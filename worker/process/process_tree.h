@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -7,6 +8,8 @@
 #include "base/process.h"
 
 namespace trainshed::worker {
+
+inline constexpr char kGuestVariable[] = "TRAINSHED_EXEC";
 
 // Every descendant of this process. As it is their subreaper, neither setsid nor a double fork
 // takes one out of the tree. Not thread-safe.
@@ -18,6 +21,20 @@ class ProcessTree {
   // The living descendants as they are now, parents before their children.
   const std::vector<ProcessInfo>& Refresh();
   const std::vector<ProcessInfo>& processes() const { return processes_; }
+
+  // A guest is a child that `exec` has started, or any process that comes of it. It shares the
+  // job's memory, but is none of its work. Its variables must have kGuestVariable.
+  void AddGuest(pid_t pid) {
+    guest_children_.insert(pid);
+    had_guests_ = true;
+  }
+  // A child that only looks at the job for a moment, and is left out of the tree.
+  void AddOnlooker(ProcessId id) { onlookers_.insert(id); }
+  // The processes that are no guests.
+  std::vector<ProcessInfo> OwnProcesses() const;
+  bool has_guests() const { return !guests_.empty(); }
+  // Returns whether there was any.
+  bool KillGuests() const;
 
   // Collects the children that have ended, passing on each PID and wait status. Returns whether any
   // descendant is left, which unlike Refresh is exact.
@@ -32,9 +49,15 @@ class ProcessTree {
 
  private:
   void Discover();
+  bool IsGuest(const ProcessInfo& process);
 
   std::vector<ProcessInfo> processes_;
   std::set<ProcessId> frozen_;
+  // Those that have not been discovered yet, and those that have.
+  std::set<pid_t> guest_children_;
+  std::map<pid_t, ProcessId> guests_;
+  bool had_guests_ = false;
+  std::set<ProcessId> onlookers_;
   std::string last_pid_;
   absl::Time discovered_ = absl::InfinitePast();
 };

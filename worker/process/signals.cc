@@ -52,8 +52,7 @@ bool ReadsFromAnother(const ProcessInfo& process, const ProcessTree& tree) {
 bool IsPythonThatCatches(const ProcessInfo& process, int signal) {
   const std::string status = ReadProcFile(process.id.pid, "status");
   uint64_t caught = 0;
-  return absl::StrContains(ProgramOf(process), "python") &&
-         absl::SimpleHexAtoi(FindField(status, "SigCgt"), &caught) &&
+  return IsPython(process) && absl::SimpleHexAtoi(FindField(status, "SigCgt"), &caught) &&
          (caught >> (signal - 1) & 1) != 0;
 }
 
@@ -63,6 +62,10 @@ bool IsAlive(ProcessId id) {
 }
 
 }  // namespace
+
+bool IsPython(const ProcessInfo& process) {
+  return absl::StrContains(ProgramOf(process), "python");
+}
 
 void PoliteStop::Ask(const ProcessTree& tree) {
   if (!present_) {
@@ -100,7 +103,7 @@ bool NudgePythons(const ProcessTree& tree) {
 void PrintPythonStacks(ProcessTree& tree) {
   tree.Freeze();
   std::vector<ProcessId> pythons;
-  for (const ProcessInfo& process : tree.processes()) {
+  for (const ProcessInfo& process : tree.OwnProcesses()) {
     if (pythons.size() < kMostStacks && IsPythonThatCatches(process, SIGABRT))
       pythons.push_back(process.id);
   }

@@ -23,6 +23,8 @@ class PoliteStop {
   std::set<ProcessId> asked_;
 };
 
+bool IsPython(const ProcessInfo& process);
+
 // Has the tracer end the wait of each Python whose script has finished. False if there is no
 // Python.
 bool NudgePythons(const ProcessTree& tree);

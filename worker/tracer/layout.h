@@ -15,7 +15,7 @@ namespace trainshed::tracer {
 // Holds the table's path.
 inline constexpr char kTableVariable[] = "TRAINSHED_TRACE";
 // Changes with this file, since an upgrade replaces the library under running jobs.
-inline constexpr uint64_t kMagic = 0x31'63'61'72'74'64'73'74;
+inline constexpr uint64_t kMagic = 0x32'63'61'72'74'64'73'74;
 inline constexpr int64_t kLargestJournal = int64_t{256} << 20;
 
 using PathBuffer = std::array<char, PATH_MAX>;
@@ -23,6 +23,8 @@ using PathBuffer = std::array<char, PATH_MAX>;
 struct Header {
   uint64_t magic = kMagic;
   int64_t journal_size = 0;
+  // The process whose children may read the memory of the job's Pythons, to show their stacks.
+  int64_t worker = 0;
   // When the job first started a program that the tracer cannot enter, in nanoseconds, or 0.
   int64_t untraced_since = 0;
   // A record could not be written.

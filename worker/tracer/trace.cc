@@ -1,11 +1,13 @@
 #include "worker/tracer/trace.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
 #include <cstring>
 
+#include "absl/functional/function_ref.h"
 #include "absl/strings/str_cat.h"
 #include "base/file_copy.h"
 #include "base/status_macros.h"
@@ -38,6 +40,18 @@ std::map<std::string_view, const store::v1::CodeFile*> PathsToPin(const Trace::P
     }
   }
   return paths;
+}
+
+// Returns what follows the last whole record.
+std::string_view ForEachRecord(std::string_view rest,
+                               absl::FunctionRef<void(const Record&, std::string_view)> visit) {
+  for (Record record; rest.size() >= sizeof record;) {
+    std::memcpy(&record, rest.data(), sizeof record);
+    if (rest.size() < sizeof record + record.path_size) break;
+    visit(record, rest.substr(sizeof record, record.path_size));
+    rest.remove_prefix(sizeof record + record.path_size);
+  }
+  return rest;
 }
 
 // Follows the records to what stood at the end.
@@ -134,7 +148,8 @@ absl::Status Trace::Begin(Plan plan) const {
   // The tracer knows the mirror by what the kernel calls it.
   const Path folder = std::filesystem::weakly_canonical(folder_, ignored);
   const auto paths = PathsToPin(plan);
-  tracer::Header header{.pin_count = static_cast<uint32_t>(paths.size()),
+  tracer::Header header{.worker = getpid(),
+                        .pin_count = static_cast<uint32_t>(paths.size()),
                         .earlier_count = static_cast<uint32_t>(plan.earlier.size())};
   Fill(header.journal, folder / "journal");
   Fill(header.mirror, folder / "code");
@@ -198,17 +213,26 @@ Journal Trace::ReadJournal() const {
   const std::string bytes =
       size == 0 ? "" : ReadAt(*file, 0, std::min(size, tracer::kLargestJournal)).value_or("");
   Replay replay;
-  std::string_view rest = bytes;
-  for (Record record; rest.size() >= sizeof record;) {
-    std::memcpy(&record, rest.data(), sizeof record);
-    if (rest.size() < sizeof record + record.path_size) break;
-    replay.Add(record, rest.substr(sizeof record, record.path_size));
-    rest.remove_prefix(sizeof record + record.path_size);
-  }
+  const std::string_view rest = ForEachRecord(
+      bytes, [&](const Record& record, std::string_view path) { replay.Add(record, path); });
   Journal journal = std::move(replay).Finish();
   const tracer::Header header = ReadHeader();
   journal.has_gaps |= !rest.empty() || header.journal_has_gaps != 0 || header.untraced_since != 0;
   return journal;
+}
+
+std::vector<Path> Trace::OpenedSince(Bytes& offset) const {
+  const absl::StatusOr<Fd> file = OpenFile(folder_ / "journal", O_RDONLY | O_NONBLOCK);
+  const Bytes size = file.ok() ? std::min(FileSize(*file).value_or(0) - offset, MiB(1)) : 0;
+  const std::string bytes = size <= 0 ? "" : ReadAt(*file, offset, size).value_or("");
+  std::set<std::string_view> paths;
+  const std::string_view rest =
+      ForEachRecord(bytes, [&](const Record& record, std::string_view path) {
+        if (record.kind == Record::kOpenedToWrite || record.kind == Record::kOpenedToAppend)
+          paths.insert(path);
+      });
+  offset += std::ssize(bytes) - std::ssize(rest);
+  return {paths.begin(), paths.end()};
 }
 
 void Trace::ShareUntracedWrites(const store::v1::CodeSnapshot& code,

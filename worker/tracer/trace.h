@@ -59,6 +59,9 @@ class Trace {
   // How often a finished Python has been told to stop waiting for its threads.
   int64_t EndedWaits() const;
   Journal ReadJournal() const;
+  // The files that have been opened to write, in a bounded stretch of the journal from `offset`,
+  // which it moves on.
+  std::vector<Path> OpenedSince(Bytes& offset) const;
   // Tells other jobs of the configuration that an untraced program of this one may have written.
   void ShareUntracedWrites(const store::v1::CodeSnapshot& code, const Path& shared_writes) const;
 

@@ -6,15 +6,20 @@ import argparse
 import contextlib
 import importlib
 import os
+import re
 import signal
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import trainshed
-from trainshed.errors import InvalidOption, TrainshedError
-from trainshed.narrator import Console, Narrator
+from trainshed.errors import EXIT_OWN_FAILURE, InvalidOption, TrainshedError
+from trainshed.narrator import Console, Narrator, printable
 from trainshed.options import describe_flags, split_flags, takes_no_value
+from trainshed.reach.inputs import OwnInput, is_piped
+from trainshed.reach.job_input import JobInput
+from trainshed.reach.session import Detached, RawTerminal, Session, size_of_own_terminal
+from trainshed.records import LogPosition, Stream
 from trainshed.units import count_of, format_size
 
 if TYPE_CHECKING:
@@ -22,23 +27,47 @@ if TYPE_CHECKING:
     from trainshed.job import Job
     from trainshed.records import JobStatus
 
-EXIT_OWN_FAILURE = 125
 EXIT_INTERRUPTED = 130
 EXIT_READER_GONE = 141
 EXIT_TERMINATED = 143
+EXIT_HUNG_UP = 129
+_TERMINAL_FLAGS = {"-i": "i", "--interactive": "i", "-t": "t", "--tty": "t", "-it": "t", "-ti": "t"}
+_STREAMS: tuple[Stream, ...] = ("stdout", "stderr", "notice")
+_LINES_OF_CONTEXT = 20
+_COMMANDS = (
+    "run",
+    "submit",
+    "logs",
+    "wait",
+    "cancel",
+    "resume",
+    "fetch",
+    "ls",
+    "exec",
+    "attach",
+    "forward",
+    "stack",
+)
 
 _USAGE = """\
 usage: python -m trainshed [--server ADDRESS] COMMAND
 
-  run [JOB FLAGS] -- COMMAND...     run a job, show its output, and exit with its status
+  run [-it] [JOB FLAGS] -- COMMAND...
+                                    run a job, show its output, and exit with its status
   submit [JOB FLAGS] -- COMMAND...  submit a job, and print only its ID
-  logs [-f] ID                      print a job's output; -f goes on until it ends
+  logs [-f] [--tail N] ID           print a job's output; -f goes on until it ends
   wait ID                           wait for a job, and exit with its status
   cancel [--force] ID               stop a job
   resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]
                                     go on from an ended job's checkpoints, and print the new ID
-  fetch [--attempt N] [--checkpoints] [--overwrite] ID [DIR]
+  fetch [--attempt N] [--checkpoints] [--only GLOB]... [--overwrite] ID [DIR]
                                     copy a job's results into DIR (default ./trainshed-ID)
+  ls [--attempt N] [--checkpoints] ID [PATH]
+                                    list them, also while it runs
+  exec [-it] ID [-- COMMAND...]     run a command, or a shell, inside a running job
+  attach ID                         return to the terminal of a job that `run -it` started
+  forward ID [LOCAL:]PORT           carry a local port to one of a running job
+  stack ID                          print the stack of each of its Python processes
   login ADDRESS [CODE]              check an access code, and use its server from now on
   logout                            forget the login
   install-kernel [JOB FLAGS]        add a Jupyter kernel that survives crashes
@@ -63,7 +92,12 @@ def _take_own_flags(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             is_value = is_value and not takes_no_value(rest[-1])
             starts_command = not (word.startswith("-") or is_value)
             rest.append(word)
-            if word == "--" or (starts_command and len(rest) > 1 and rest[0] in ("run", "submit")):
+            is_exec = rest[0] == "exec" and sum(not w.startswith("-") for w in rest) > 2
+            if (
+                word == "--"
+                or is_exec
+                or (starts_command and len(rest) > 1 and rest[0] in ("run", "submit"))
+            ):
                 rest += words
     return own, rest
 
@@ -79,6 +113,41 @@ def _terminal_variables() -> list[str]:
                 sizes |= {name: size for name, size in for_tqdm.items() if name not in os.environ}
                 return [f"{name}={size}" for name, size in sizes.items()]
     return []
+
+
+def _take_terminal_flags(words: list[str]) -> tuple[set[str], list[str]]:
+    """Takes out -i and -t, wherever they stand before the command, and returns their letters."""
+    letters: set[str] = set()
+    rest = list(words)
+    place = 0
+    while place < len(rest) and rest[place].startswith("-") and rest[place] != "--":
+        if rest[place] in _TERMINAL_FLAGS:
+            letters |= set(_TERMINAL_FLAGS[rest.pop(place)])
+        else:
+            place += 1 if "=" in rest[place] or takes_no_value(rest[place]) else 2
+    return letters, rest
+
+
+def _parse(words: list[str], *flags: str) -> tuple[dict[str, Any], list[str]]:
+    """Those of the flags that are given, as keywords, and the other words."""
+    parser = argparse.ArgumentParser(
+        add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
+    )
+    for flag in flags:
+        if flag in ("--attempt", "--tail"):
+            parser.add_argument(flag, type=int)
+        else:
+            parser.add_argument(flag, action="append" if flag == "--only" else "store_true")
+    try:
+        given, rest = parser.parse_known_args(words)
+    except argparse.ArgumentError as error:
+        raise InvalidOption(str(error)) from None
+    return vars(given), rest
+
+
+def _leave_terminal(*_: object) -> None:
+    RawTerminal.restore()
+    os._exit(EXIT_TERMINATED)
 
 
 class _Interrupts:
@@ -105,7 +174,7 @@ class _Interrupts:
 
     def _leave(self, *_: object) -> None:
         self.farewell()
-        os._exit(EXIT_TERMINATED)
+        _leave_terminal()
 
     def _interrupt(self, *_: object) -> None:
         self.count += 1
@@ -132,11 +201,26 @@ class _Commands:
         self._server = server
 
     def run(self, words: list[str]) -> int:
-        job = self._submit(words, _terminal_variables())
+        letters, words = _take_terminal_flags(words)
+        terminal = size_of_own_terminal() if "t" in letters else None
+        has_input = bool(letters) or is_piped()
+        # On a terminal of its own, a size in variables would only outlast the next resize.
+        variables = ["TERM"] * ("TERM" in os.environ) if terminal else _terminal_variables()
+        options, command = self._read_job(words, variables)
+        client = self._connect()
+        job = (
+            client.submit_attended(command, terminal, **options)
+            if has_input
+            else client.submit(command, **options)
+        )
         interrupts = _Interrupts(self._console)
         interrupts.watch(job)
         try:
-            status = self._show(job, snapshot=False)
+            status = (
+                self._attend(job, on_terminal=bool(terminal))
+                if has_input
+                else self._show(job, snapshot=False)
+            )
         except BrokenPipeError:
             # The same Ctrl-C may have ended the rest of the pipeline.
             if interrupts.count:
@@ -155,12 +239,14 @@ class _Commands:
         return EXIT_INTERRUPTED if interrupts.count else status.exit_status
 
     def submit(self, words: list[str]) -> int:
-        self._console.write("stdout", f"{self._submit(words, []).id}\n".encode())
+        options, command = self._read_job(words, [])
+        self._console.write("stdout", f"{self._connect().submit(command, **options).id}\n".encode())
         return 0
 
     def logs(self, words: list[str]) -> int:
-        job = self._job([word for word in words if word != "-f"], "logs [-f] ID")
-        self._show(job, snapshot="-f" not in words)
+        flags, words = _parse(words, "-f", "--tail")
+        job = self._job(words, "logs [-f] [--tail N] ID")
+        self._show(job, snapshot="f" not in flags, tail=flags.get("tail"))
         return 0
 
     def wait(self, words: list[str]) -> int:
@@ -189,18 +275,77 @@ class _Commands:
         return 0
 
     def fetch(self, words: list[str]) -> int:
-        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
-        parser.add_argument("--attempt", type=int, default=0)
-        for switch in ("--checkpoints", "--overwrite"):
-            parser.add_argument(switch, action="store_true")
-        try:
-            flags, words = parser.parse_known_args(words)
-        except argparse.ArgumentError as error:
-            raise InvalidOption(str(error)) from None
+        flags, words = _parse(words, "--attempt", "--checkpoints", "--only", "--overwrite")
         folder = words.pop() if len(words) == 2 and not words[1].startswith("--") else None
-        job = self._job(words, "fetch [--attempt N] [--checkpoints] [--overwrite] ID [DIR]")
-        copied = count_of(len(job.fetch(folder, **vars(flags))), "file")
+        job = self._job(
+            words, "fetch [--attempt N] [--checkpoints] [--only GLOB]... [--overwrite] ID [DIR]"
+        )
+        copied = count_of(len(job.fetch(folder, **flags)), "file")
         self._console.say(f"copied {copied} to {folder or f'trainshed-{job.id}'}")
+        return 0
+
+    def ls(self, words: list[str]) -> int:
+        flags, words = _parse(words, "--attempt", "--checkpoints")
+        path = words.pop() if len(words) == 2 and not words[1].startswith("--") else ""
+        for file in self._job(words, "ls [--attempt N] [--checkpoints] ID [PATH]").ls(
+            path, **flags
+        ):
+            written = f"{file.modify_time.astimezone():%Y-%m-%d %H:%M:%S}"
+            name = printable(file.path) + "  (being written)" * file.being_written
+            line = f"{format_size(file.size_bytes):<10} {written}  {name}\n"
+            self._console.write("stdout", line.encode(errors="backslashreplace"))
+        return 0
+
+    def exec(self, words: list[str]) -> int:
+        letters, words = _take_terminal_flags(words)
+        job = self._job(words[:1], "exec [-it] ID [-- COMMAND...]")
+        more, command = _take_terminal_flags(words[1:])
+        command = command[command[:1] == ["--"] :]
+        target: dict[str, Any] = {"command": [os.fsencode(word) for word in command]}
+        if on_terminal := "t" in letters | more or (not command and os.isatty(0)):
+            target["terminal"] = dict(
+                zip(("columns", "lines"), size_of_own_terminal(), strict=True)
+            )
+            target["terminal_type"] = os.environ.get("TERM", "")
+        else:
+            target["piped_input"] = bool(letters | more) or is_piped()
+        signal.signal(signal.SIGTERM, _leave_terminal)
+        session = Session(job.channel(exec=target).open(), None if on_terminal else OwnInput())
+        try:
+            status = session.run(self._console.write)
+        except Detached:
+            return EXIT_HUNG_UP
+        if status is None:
+            raise TrainshedError(f"the attempt of job {job.id} has ended")
+        return status
+
+    def attach(self, words: list[str]) -> int:
+        size_of_own_terminal()
+        job = self._job(words, "attach ID")
+        if (status := job.status()).ended or not status.has_terminal:
+            why = (
+                "has ended"
+                if status.ended
+                else "has no terminal, as it was not started by 'run -it'"
+            )
+            raise TrainshedError(f"job {job.id} {why}")
+        signal.signal(signal.SIGTERM, _leave_terminal)
+        return self._attend(job, on_terminal=True, tail=_LINES_OF_CONTEXT).exit_status
+
+    def forward(self, words: list[str]) -> int:
+        ports = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", words[-1] if words else "")
+        job = self._job(words[:-1] if ports else [], "forward ID [LOCAL:]PORT")
+        assert ports is not None
+        with job.forward(int(ports[2]), int(ports[1]) if ports[1] else None) as forward:
+            self._console.say(
+                f"{forward.url} leads to port {ports[2]} of job {job.id}; Ctrl-C ends that"
+            )
+            self._console.write("stdout", f"127.0.0.1:{forward.port}\n".encode())
+            self._console.say(f"job {job.id} has ended: {job.wait().summary}")
+        return 0
+
+    def stack(self, words: list[str]) -> int:
+        self._console.write("stdout", self._job(words, "stack ID").stack().encode())
         return 0
 
     def _connect(self) -> Client:
@@ -211,18 +356,28 @@ class _Commands:
             raise InvalidOption(f"usage: python -m trainshed {usage}")
         return self._connect().job(words[0])
 
-    def _submit(self, words: list[str], variables: list[str]) -> Job[None]:
+    def _read_job(self, words: list[str], variables: list[str]) -> tuple[dict[str, Any], list[str]]:
         options, command = split_flags(words)
         if not command:
             raise InvalidOption(
                 "the command is missing; write it after the flags, such as: -- python train.py"
             )
         options["env"] = variables + options.get("env", [])
-        return self._connect().submit(command, **options)
+        return options, command
 
-    def _show(self, job: Job[Any], *, snapshot: bool) -> JobStatus:
-        narrator = Narrator(self._console)
-        with job.follow(["stdout", "stderr", "notice"], snapshot=snapshot) as updates:
+    def _attend(self, job: Job[Any], *, on_terminal: bool, tail: int | None = None) -> JobStatus:
+        giver = JobInput(job, self._console, on_terminal=on_terminal)
+        status = None
+        try:
+            status = self._show(job, snapshot=False, tail=tail)
+        finally:
+            giver.finish(status)
+        return status
+
+    def _show(self, job: Job[Any], *, snapshot: bool, tail: int | None = None) -> JobStatus:
+        start = LogPosition() if tail is None else job.tail_position(_STREAMS, tail)
+        narrator = Narrator(self._console, start.attempt)
+        with job.follow(_STREAMS, start, snapshot=snapshot) as updates:
             for update in updates:
                 narrator.show(update)
         if update.status.ended:
@@ -248,7 +403,7 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
             raise InvalidOption(f"{words[0]} takes no --server")
         (login.log_in if words[0] == "login" else login.log_out)(words[1:], console.say)
         return 0
-    if words[0] not in ("run", "submit", "logs", "wait", "cancel", "resume", "fetch"):
+    if words[0] not in _COMMANDS:
         raise InvalidOption(f"{words[0]!r} is not a command; see python -m trainshed --help")
     command: Callable[[list[str]], int] = getattr(_Commands(console, own.get("--server")), words[0])
     return command(words[1:])
@@ -259,6 +414,7 @@ def main(argv: Sequence[str]) -> int:
         return importlib.import_module("trainshed.kernel.install").main(list(argv[1:])) or 0
     # Unbuffered, so that a signal handler can speak, and nothing is left to flush at a closed pipe.
     console = Console(*(os.fdopen(number, "wb", buffering=0, closefd=False) for number in (1, 2)))
+    console.is_raw = lambda: RawTerminal.settings is not None
     try:
         return _dispatch(argv, console)
     except KeyboardInterrupt:

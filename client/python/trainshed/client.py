@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainshed import launcher
+from trainshed.checkout import add_checkout
 from trainshed.errors import InvalidOption, TrainshedError
 from trainshed.files.content import MAX_ENTRIES, Content
 from trainshed.files.folder import is_relative_path
@@ -148,6 +149,21 @@ class Client:
         spec.likeness = call.likeness()
         return self._submit(spec, values, call.pack(spec, upload, self.is_local), upload)
 
+    def submit_attended(
+        self, command: Command, terminal: tuple[int, int] | None, /, **options: Unpack[Options]
+    ) -> Job[None]:
+        """Queues a command that waits for its input from a client, as those of `run` do.
+
+        That is a `terminal` of so many columns and lines, or else a pipe.
+        """
+        values = read_options(options)
+        spec = make_spec(words_of(command), values, self.is_local)
+        spec.piped_input = terminal is None
+        if terminal:
+            spec.terminal.SetInParent()
+            spec.terminal.columns, spec.terminal.lines = terminal
+        return self._submit(spec, values, {}, self._plan_upload(spec, values))
+
     def submit_module(
         self,
         module: str,
@@ -160,17 +176,20 @@ class Client:
         max_attempts: int | None = None,
         same_python: bool = True,
         resume_from: str = "",
+        needs: Sequence[str] = (),
         **options: Unpack[Options],
     ) -> Job[None]:
         """Runs a module as `python -m` would, in a Python that is given this package.
 
         `files` appear in TRAINSHED_INPUT_DIR. With `same_python` the job's Python must have this
-        one's version, as pickled code needs. The other keywords are the JobSpec's fields.
+        one's version, as pickled code needs. It `needs` those packages too, if it gets an environment
+        of its own. The other keywords are the JobSpec's fields.
         """
         values = read_options(options)
         version = launcher.THIS_VERSION if same_python else ANY_VERSION
         spec = self._module_spec(module, args, values, version)
         spec.likeness = likeness
+        spec.packages.for_client.extend(needs)
         if on_demand or max_attempts:
             spec.retry.on_demand, spec.retry.max_attempts = on_demand, max_attempts or 0
         if lease is not None:
@@ -196,13 +215,16 @@ class Client:
         """A job that was submitted earlier, by any client. Raises NotFound."""
         return Job(self._connection, to_status(self._connection.call("GetJob", id=str(job_id)).job))
 
-    def jobs(self, *states: State) -> Iterator[JobStatus]:
-        """Every job, or those in the given states, newest first."""
+    def jobs(self, *states: State, name: str = "") -> Iterator[JobStatus]:
+        """Every job, or those in the given states, newest first.
+
+        `name` is a shell pattern for a job's name, or for its command if it has none.
+        """
         numbers = [enum_number("JobState", state) for state in states]
         token = None
         while token != "":
             page = self._connection.call(
-                "ListJobs", page_size=_JOBS_IN_PAGE, page_token=token, states=numbers
+                "ListJobs", page_size=_JOBS_IN_PAGE, page_token=token, states=numbers, name=name
             )
             yield from map(to_status, page.jobs)
             token = page.next_page_token
@@ -223,6 +245,8 @@ class Client:
         if self.is_local:
             self._look_up_names(spec)
             launcher.check_local_python(spec, version)
+        elif "python" not in values:
+            spec.packages.python_version = launcher.THIS_VERSION
         return spec
 
     def _look_up_names(self, spec: Message) -> None:
@@ -257,6 +281,10 @@ class Client:
                 f"the command and its environment take {format_size(size)}; "
                 f"the limit is {format_size(self._limits.max_request_bytes)}"
             )
+        if upload:
+            add_checkout(upload.root, spec)
+        elif spec.workdir and not spec.built_in and (self.is_local or "workdir" not in values):
+            add_checkout(Path(decode_path(spec.workdir)), spec)
         inputs = self._read_inputs(spec, files, upload)
         key = values.get("idempotency_key") or secrets.token_hex(16)
         if files:

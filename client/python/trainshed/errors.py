@@ -11,6 +11,9 @@ if TYPE_CHECKING:
 
     from trainshed.records import JobStatus
 
+# What a command exits with after one of these, as `timeout`, `env` and `docker run` do.
+EXIT_OWN_FAILURE = 125
+
 
 class TrainshedError(Exception):
     """The base of every error here."""

@@ -2,40 +2,57 @@
 
 from __future__ import annotations
 
+import os
 import secrets
 import threading
-from collections.abc import Callable, Iterable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from datetime import datetime, timezone
 from pathlib import Path
+from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 import grpc
 
-from trainshed.errors import FetchIncomplete, JobFailed
+from trainshed.errors import (
+    ChannelBroken,
+    FetchIncomplete,
+    InvalidOption,
+    JobEnded,
+    JobFailed,
+    ServerError,
+)
 from trainshed.files.folder import Folder
 from trainshed.files.stamps import stamp_at
 from trainshed.files.temporary import scratch_folder
 from trainshed.metrics import parse_metrics
 from trainshed.options import Options, StrPath
-from trainshed.records import JobStatus, LogPosition, Stream
+from trainshed.reach.forward import Forward
+from trainshed.reach.inputs import BytesInput
+from trainshed.reach.session import Session
+from trainshed.records import JobFile, JobStatus, LogPosition, Stream
 from trainshed.resume import resume
 from trainshed.rpc.channel import Channel
 from trainshed.rpc.connection import Connection, code_of
 from trainshed.rpc.follower import Follower
 from trainshed.rpc.job_files import Listing
-from trainshed.rpc.protocol import Message, decode_path, to_status
+from trainshed.rpc.protocol import Message, decode_path, enum_number, to_record, to_status
 from trainshed.runtime import outcome
+from trainshed.spec import Command, words_of
 from trainshed.units import Duration, parse_duration
 
 if TYPE_CHECKING:
     from typing import Unpack
-
-    from trainshed.spec import Command
 
 T = TypeVar("T")
 
 # Among a job's results, what is meant for this package and not for `fetch`.
 _OWN_RESULTS = ".trainshed"
 _BEGINNING = LogPosition()
+_LAST_PORT = 65535
+# A save that is under way is often over in a moment.
+_TRIES_WHILE_WRITTEN = 5
+_TIME_TO_FINISH_WRITING = 0.4
 
 
 def _below(prefix: str, path: str) -> str | None:
@@ -130,16 +147,32 @@ class Job(Generic[T]):
             single_attempt=single_attempt,
         )
 
-    def logs(self, *streams: Stream, attempt: int = 0) -> str:
-        """The output so far, of every attempt or of one. By default, stdout and stderr together."""
-        return self._read_log(streams or ("stdout", "stderr"), attempt).decode(errors="replace")
+    def logs(self, *streams: Stream, attempt: int = 0, tail: int | None = None) -> str:
+        """The output so far, of every attempt or of one. By default, stdout and stderr together.
+
+        With `tail` it is only that many of the last lines.
+        """
+        return self._read_log(streams or ("stdout", "stderr"), attempt, tail).decode(
+            errors="replace"
+        )
+
+    def tail_position(self, streams: Iterable[Stream], lines: int, attempt: int = 0) -> LogPosition:
+        """Where `follow` must start for only the last lines of what exists now."""
+        numbers = [enum_number("LogStream", stream) for stream in streams]
+        fields = {"id": self.id, "lines": lines, "streams": numbers, "attempt": attempt}
+        return to_record(LogPosition, self._connection.call("FindLogTail", **fields).start)
+
+    def diff(self) -> str:
+        """How the Git checkout that it was submitted from differed from its commit."""
+        job = self._connection.call("GetJob", id=self.id, with_diff=True).job
+        return decode_path(job.spec.checkout.diff)
 
     def metrics(self, attempt: int = 0) -> list[dict[str, Any]]:
-        """What the job has reported so far, oldest first."""
+        """What the job has reported so far, or else has shown TensorBoard or a bar, oldest first."""
         return [parse_metrics(line) for line in self._read_log(["metrics"], attempt).splitlines()]
 
-    def _read_log(self, streams: Iterable[Stream], attempt: int) -> bytes:
-        start = LogPosition(attempt)
+    def _read_log(self, streams: Sequence[Stream], attempt: int, tail: int | None = None) -> bytes:
+        start = LogPosition(attempt) if tail is None else self.tail_position(streams, tail, attempt)
         with self.follow(streams, start, snapshot=True, single_attempt=attempt != 0) as updates:
             return b"".join(chunk.data for update in updates for chunk in update.chunks)
 
@@ -186,13 +219,54 @@ class Job(Generic[T]):
 
         self._connection.retry(try_once)
 
-    def channel(self, attempt: int = 0) -> Channel:
+    def channel(self, attempt: int = 0, **target: Any) -> Channel:
         """A channel that is not open yet, so that another thread can give up on its `open`."""
-        return Channel(self._connection, self.id, attempt)
+        return Channel(self._connection, self.id, attempt, **target)
 
     def open_channel(self, attempt: int = 0) -> Channel:
         """Waits until the job, or the given attempt of it, listens on its TRAINSHED_CHANNEL."""
         return self.channel(attempt).open()
+
+    def exec(self, command: Command, /, *, input: bytes = b"") -> CompletedProcess[bytes]:  # noqa: A002
+        """Runs a command in the job's folder, environment, account and budget, once the job runs."""
+        words = words_of(command)
+        output: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
+        with self.channel(exec={"command": words, "piped_input": bool(input)}).open() as channel:
+            session = Session(channel, BytesInput(input))
+            status = session.run(lambda stream, data: output[stream].append(data))
+        if status is None:
+            raise ChannelBroken(f"the attempt of job {self.id} has ended")
+        return CompletedProcess(words, status, *(b"".join(parts) for parts in output.values()))
+
+    def stack(self) -> str:
+        """The stack of each of its Python processes, which go on undisturbed."""
+        with self.channel(stacks=True).open() as channel:
+            return b"".join(iter(channel.recv, b"")).decode()
+
+    def forward(self, port: int, local: int | None = None) -> Forward:
+        """Carries a port of this machine's loopback to the job's own `port`, as for TensorBoard."""
+        if not 0 < port <= _LAST_PORT or not 0 <= (local or 0) <= _LAST_PORT:
+            raise InvalidOption(f"a port is a number from 1 to {_LAST_PORT}")
+        if self.status().ended:
+            raise JobEnded(f"job {self.id} has ended")
+        return Forward(self._connection, self.id, port, local)
+
+    def ls(
+        self, path: StrPath = "", *, attempt: int = 0, checkpoints: bool = False
+    ) -> list[JobFile]:
+        """The files that `fetch` would copy, or those at or below `path`, which may be a pattern."""
+        fields = {"attempt": attempt, "checkpoints": checkpoints, "only": [os.fsencode(path)]}
+        listing = Listing(self._connection, id=self.id, now=True, **fields)
+        return [
+            JobFile(
+                decode_path(file.entry.path),
+                file.entry.size_bytes,
+                datetime.fromtimestamp(file.entry.modify_time_ns / 1e9, timezone.utc),
+                file.being_written,
+            )
+            for file in listing.files
+            if decode_path(file.entry.path).partition("/")[0] != _OWN_RESULTS
+        ]
 
     def fetch(
         self,
@@ -200,17 +274,22 @@ class Job(Generic[T]):
         *,
         attempt: int = 0,
         checkpoints: bool = False,
+        only: str | Iterable[str] = (),
         overwrite: bool = False,
     ) -> list[Path]:
         """Copies the results into `folder` (default ./trainshed-ID), and returns their paths.
 
-        They are what the job had written when its latest attempt ended, or when `attempt` did. With
-        `checkpoints` it copies those instead. It does not wait. It raises FetchIncomplete if a file
-        cannot be read, or would replace one that was edited since the submit, unless `overwrite`.
+        They are what the job has written so far, or had when `attempt` ended. With `checkpoints` it
+        copies those instead, and with `only` just what these patterns name. It raises
+        FetchIncomplete if a file is still being written, cannot be read, or would replace one that
+        was edited since the submit, unless `overwrite`.
         """
         status = self.status()
         destination = Path(f"trainshed-{self.id}" if folder is None else folder).expanduser()
-        listing = Listing(self._connection, id=self.id, attempt=attempt, checkpoints=checkpoints)
+        patterns = [os.fsencode(one) for one in ([only] if isinstance(only, str) else only)]
+        fields = {"attempt": attempt, "checkpoints": checkpoints, "only": patterns, "now": True}
+        listing = Listing(self._connection, id=self.id, **fields)
+        missing = list(listing.missing)
         edited: list[str] = []
 
         def place(file: Message, path: str) -> str | None:
@@ -222,10 +301,20 @@ class Job(Generic[T]):
             edited.append(path)
             return None
 
-        paths = self._copy(listing, destination, place)
-        if listing.missing or edited:
-            raise FetchIncomplete(paths, listing.missing, edited)
-        if not attempt and not checkpoints:
+        unfinished: dict[bytes, str] = {}
+        paths = self._copy(listing, destination, place, unfinished)
+        for _ in range(0 if status.ended else _TRIES_WHILE_WRITTEN):
+            if not unfinished:
+                break
+            time.sleep(_TIME_TO_FINISH_WRITING)
+            listing = Listing(self._connection, id=self.id, **fields)
+            # A temporary file has another name by now.
+            listing.files = [file for file in listing.files if file.entry.path in unfinished]
+            unfinished.clear()
+            paths += self._copy(listing, destination, place, unfinished)
+        if (missing := missing + list(unfinished.values())) or edited:
+            raise FetchIncomplete(paths, missing, edited)
+        if status.ended and not attempt and not checkpoints and not patterns:
             self._mark_if_all_copied(status, listing)
         return paths
 
@@ -260,16 +349,29 @@ class Job(Generic[T]):
         self._mark_if_all_copied(status, listing)
 
     def _copy(
-        self, listing: Listing, destination: Path, place: Callable[[Message, str], str | None]
+        self,
+        listing: Listing,
+        destination: Path,
+        place: Callable[[Message, str], str | None],
+        unfinished: dict[bytes, str] | None = None,
     ) -> list[Path]:
-        """`place` gives a file's path in `destination`, or None to leave it out."""
+        """`place` gives a file's path in `destination`, or None to leave it out.
+
+        `unfinished`, if given, takes the reason for each file that is not whole on the server.
+        """
         paths = []
         folder = None
         for file in listing.files:
             if (path := place(file, decode_path(file.entry.path))) is not None:
                 folder = folder or Folder(destination)
-                paths.append(listing.copy(file, folder, path))
-                self._copied.add(_version_of(file.entry))
+                try:
+                    paths.append(listing.copy(file, folder, path))
+                except ServerError as error:
+                    if unfinished is None or error.code != "DATA_LOSS":
+                        raise
+                    unfinished[file.entry.path] = str(error)
+                else:
+                    self._copied.add(_version_of(file.entry))
         if folder:
             folder.date_folders()
         return paths

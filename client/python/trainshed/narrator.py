@@ -1,18 +1,22 @@
 """Passes on a job's output, with Trainshed's own words about it in their place."""
 
 import re
+from collections.abc import Callable
 from typing import BinaryIO
 
 from trainshed.records import JobStatus, Update
 
 # Controls, the line and paragraph separators, and what reorders the text that a terminal shows.
-_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+_STEERING = re.compile(r"[\x00-\x08\x0a-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    return _STEERING.sub(lambda m: "".join(f"\\x{byte:02x}" for byte in m[0].encode()), text)
 
 
 def own_words(message: str) -> str:
     """Whole lines. They may quote a job, which must not get to steer the terminal through them."""
-    text = _STEERING.sub(lambda m: "".join(f"\\x{byte:02x}" for byte in m[0].encode()), message)
-    return "".join(f"trainshed: {line}\n" for line in text.split("\n") if line)
+    return "".join(f"trainshed: {printable(line)}\n" for line in message.split("\n") if line)
 
 
 class Console:
@@ -22,6 +26,8 @@ class Console:
         self._files = {"stdout": stdout, "stderr": stderr}
         self._share_a_screen = stdout.isatty() and stderr.isatty()
         self._mid_line = False
+        # Whether the terminal is raw, so that a new line does not start at the left by itself.
+        self.is_raw: Callable[[], bool] = lambda: False
 
     def write(self, stream: str, data: bytes) -> None:
         if data and (stream == "stderr" or self._share_a_screen):
@@ -34,15 +40,17 @@ class Console:
 
     def say(self, message: str) -> None:
         if lines := own_words(message):
-            self.write("stderr", b"\n" * self._mid_line + lines.encode(errors="backslashreplace"))
+            text = b"\n" * self._mid_line + lines.encode(errors="backslashreplace")
+            is_raw = self.is_raw() and self._files["stderr"].isatty()
+            self.write("stderr", text.replace(b"\n", b"\r\n") if is_raw else text)
 
 
 class Narrator:
     """Says what the job waits for, and why each attempt failed."""
 
-    def __init__(self, console: Console) -> None:
+    def __init__(self, console: Console, first_attempt: int = 0) -> None:
         self._console = console
-        self._reported_attempts = 0
+        self._reported_attempts = max(0, first_attempt - 1)
         self._shown_wait = ""
 
     def show(self, update: Update) -> None:

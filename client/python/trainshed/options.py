@@ -43,8 +43,11 @@ class Options(TypedDict, total=False):
     microbatch: int | None
     priority: int | None
     after: HasId | str | Iterable[HasId | str] | None
+    input: str | Iterable[str] | Mapping[str, HasId | str] | None
     env: Mapping[str, StrPath | float | None] | Iterable[str] | None
     python: StrPath | None
+    requirements: StrPath | Iterable[StrPath] | None
+    pip: str | Iterable[str] | None
     image: str | None
     in_place: bool | None
     upload: bool | None
@@ -52,6 +55,7 @@ class Options(TypedDict, total=False):
     workdir: StrPath | None
     mount: str | Iterable[str] | None
     settle_time: Duration | None
+    notify: str | None
     idempotency_key: str | None
 
 
@@ -142,17 +146,36 @@ def _variables(value: Any) -> dict[str, str | None]:
     return variables
 
 
-def _mounts(value: Any) -> list[tuple[str, str]]:
+def _mounts(
+    value: Any, form: str = "SERVER_PATH:NAME, such as /data/imagenet:data"
+) -> list[tuple[str, str]]:
     mounts = []
     for mount in _several(value):
         server_path, _, name = _path(mount).rpartition(":")
         if not server_path or not name:
-            raise InvalidOption(f"{mount!r} is not SERVER_PATH:NAME, such as /data/imagenet:data")
+            raise InvalidOption(f"{mount!r} is not {form}")
         name = name.removeprefix("./").removesuffix("/")
         if not is_relative_path(name):
             raise InvalidOption(f"the name {name!r} could leave the job's folder")
         mounts.append((server_path, name))
     return mounts
+
+
+def _inputs(value: Any) -> list[tuple[str, str]]:
+    if isinstance(value, Mapping):
+        value = [f"{_job_ids(job)[0]}:{name}" for name, job in value.items()]
+    return _mounts(value, "ID:NAME, such as 7:data")
+
+
+def _url(value: Any) -> str:
+    # It is not shown, since it may be a secret.
+    if not isinstance(value, str) or not value.strip().lower().startswith(("http://", "https://")):
+        raise InvalidOption("the URL must be like https://HOST/PATH")
+    return value
+
+
+def _each(read: Callable[[Any], str]) -> Callable[[Any], list[str]]:
+    return lambda value: [read(one) for one in _several(value)]
 
 
 @dataclass(frozen=True)
@@ -181,10 +204,13 @@ _OPTIONS = {
     "microbatch": _Option(_integer(1), "N", "the first TRAINSHED_MICROBATCH"),
     "priority": _Option(_integer(), "N", "higher starts first (default 0)"),
     "after": _Option(_job_ids, "ID", "start only once this job has succeeded", True),
+    "input": _Option(_inputs, "ID:NAME", "show that job's results, read-only, as NAME", True),
     "env": _Option(_variables, "NAME[=VALUE]", "set a variable, or pass on your own value", True),
     "python": _Option(
         _path, "NAME|PATH", "a Python or its environment, or the server's name for one"
     ),
+    "requirements": _Option(_each(_path), "FILE", "add the packages that this file lists", True),
+    "pip": _Option(_each(_text), "SPEC", "add a package, such as 'timm>=1'", True),
     "image": _Option(_text, "IMAGE", "the container image to run in, on Kubernetes"),
     "in_place": _Option(_switch, "", "run in this folder (the default with a local server)"),
     "upload": _Option(_switch, "", "run in a private copy of this folder"),
@@ -192,6 +218,7 @@ _OPTIONS = {
     "workdir": _Option(_path, "SERVER_PATH", "run in place in another folder, or a named one"),
     "mount": _Option(_mounts, "SERVER_PATH:NAME", "link data into the private copy", True),
     "settle_time": _Option(parse_duration, "DURATION", "when a first-run budget may shrink"),
+    "notify": _Option(_url, "URL", "post how the job ended there, as Slack and ntfy take it"),
     "idempotency_key": _Option(_text, "KEY", "repeating a submit with it gives the same job"),
 }
 
@@ -232,7 +259,7 @@ def read_options(options: Mapping[str, Any], spell: Callable[[str], str] = str) 
                 values[keyword] = _OPTIONS[keyword].read(value)
         except InvalidOption as error:
             raise InvalidOption(f"{spell(keyword)}: {error}") from None
-    private = [keyword for keyword in ("upload", "mount") if values.get(keyword)]
+    private = [keyword for keyword in ("upload", "mount", "input") if values.get(keyword)]
     in_place = [keyword for keyword in ("in_place", "workdir") if values.get(keyword)]
     if private and in_place:
         raise InvalidOption(

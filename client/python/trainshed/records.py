@@ -22,6 +22,27 @@ class DeviceUse:
 
 
 @dataclass(frozen=True)
+class Metric:
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far the training has got, by the job's metrics, TensorBoard files and progress bars."""
+
+    step: int | None
+    total_steps: int | None
+    epoch: int | None
+    total_epochs: int | None
+    loss: float | None
+    # In seconds. With `epoch_only` it is that of the present epoch.
+    time_left: float | None
+    epoch_only: bool
+    metrics: tuple[Metric, ...]
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One run of a job's command. `cause` is "none" while it is alive, and after a success."""
 
@@ -51,6 +72,8 @@ class Attempt:
     kept_bytes: int = 0
     # While it is alive: "preparing", "running", "suspended" or "delivering".
     phase: str = "unspecified"
+    progress: Progress | None = None
+    input_bytes: int = 0
 
     @property
     def ended(self) -> bool:
@@ -68,6 +91,26 @@ class Results:
 
 
 @dataclass(frozen=True)
+class Checkout:
+    """The Git commit that a job was submitted from, and the first 20 files that differed."""
+
+    commit: str
+    branch: str
+    changed: tuple[str, ...]
+    changed_count: int
+
+
+@dataclass(frozen=True)
+class JobFile:
+    """One line of `Job.ls`."""
+
+    path: str
+    size_bytes: int
+    modify_time: datetime
+    being_written: bool
+
+
+@dataclass(frozen=True)
 class JobStatus:
     """A job at one moment."""
 
@@ -82,6 +125,10 @@ class JobStatus:
     submit_time: datetime | None
     end_time: datetime | None
     results: Results | None
+    checkout: Checkout | None = None
+    has_terminal: bool = False
+    # For a job with `notify`: "pending", "sent", or why it could not be sent.
+    notification: str = ""
 
     @property
     def ended(self) -> bool:
@@ -90,6 +137,11 @@ class JobStatus:
     @property
     def last_attempt(self) -> Attempt | None:
         return self.attempts[-1] if self.attempts else None
+
+    @property
+    def progress(self) -> Progress | None:
+        """That of the latest attempt which has shown any."""
+        return next((each.progress for each in reversed(self.attempts) if each.progress), None)
 
     @property
     def cause(self) -> str:
@@ -119,6 +171,7 @@ class LogPosition:
 
     attempt: int = 0
     offset: int = 0
+    skip_bytes: int = 0
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from trainshed.checkout import add_checkout
 from trainshed.errors import InvalidOption, ServerError
 from trainshed.options import read_options
 from trainshed.records import JobStatus
 from trainshed.rpc.connection import Connection
 from trainshed.rpc.protocol import Message, decode_path, to_status
-from trainshed.spec import Command, make_spec, words_of
+from trainshed.spec import Command, asks_upload, make_spec, words_of
 from trainshed.upload import plan_for, send_and_submit
 
 
@@ -31,8 +32,7 @@ def resume(
     options: Mapping[str, Any],
 ) -> JobStatus:
     values = read_options(options)
-    asks_upload = bool(values.get("upload") or values.get("mount"))
-    if same_code and asks_upload:
+    if same_code and asks_upload(values):
         raise InvalidOption(
             "same_code sends no folder, so it cannot be combined with upload or mount"
         )
@@ -44,11 +44,15 @@ def resume(
     if not to_status(ended).ended:
         raise ServerError(f"job {job_id} has not ended", "FAILED_PRECONDITION")
     upload = None
-    if not same_code and (folder := _folder_to_resend(ended.spec, changes, asks_upload)):
+    if not same_code and (folder := _folder_to_resend(ended.spec, changes, asks_upload(values))):
         connection.notify(f"sending today's code from {folder}")
         ended.spec.MergeFrom(changes)
         limit = connection.call("GetServer").server.limits.max_upload_bytes
         upload = plan_for(ended.spec, folder, limit)
+    if upload:
+        add_checkout(upload.root, changes)
+    elif not same_code and connection.endpoint.is_local and (changes.workdir or ended.spec.workdir):
+        add_checkout(Path(decode_path(changes.workdir or ended.spec.workdir)), changes)
     fields = {
         "id": job_id,
         "idempotency_key": values.get("idempotency_key") or secrets.token_hex(16),

@@ -10,6 +10,7 @@ from typing import Any
 
 from trainshed.errors import InvalidOption
 from trainshed.rpc.protocol import Message, enum_number, message_class
+from trainshed.units import MIB
 
 Command = Sequence[str | bytes | os.PathLike[str] | float]
 _RESOURCES = range(16)
@@ -127,13 +128,34 @@ def _add_folder(spec: Message, options: Mapping[str, Any], is_local: bool) -> No
     for server_path, name in options.get("mount", ()):
         path = _data_path("mount", server_path, is_local)
         spec.mounts.add(server_path=path, name=os.fsencode(name))
+    for job, name in options.get("input", ()):
+        spec.mounts.add(job=job, name=os.fsencode(name))
     if runs_in_place(options, is_local):
         spec.workdir = _data_path("workdir", options.get("workdir") or os.getcwd(), is_local)
 
 
+def _add_packages(spec: Message, options: Mapping[str, Any]) -> None:
+    for requirement in options.get("pip", ()):
+        spec.packages.pip.append(requirement)
+    for name in options.get("requirements", ()):
+        path = os.path.expanduser(name)
+        try:
+            with open(path, "rb") as file:
+                content = file.read(MIB + 1)
+        except OSError as error:
+            raise InvalidOption(f"requirements: cannot read {name}: {error.strerror}") from None
+        if len(content) > MIB:
+            raise InvalidOption(f"requirements: {name!r} is larger than 1 MiB")
+        place = os.fsencode(Path(os.path.relpath(path)).as_posix())
+        spec.packages.requirements.add(path=place, content=content)
+
+
+def asks_upload(options: Mapping[str, Any]) -> bool:
+    return any(options.get(keyword) for keyword in ("upload", "mount", "input"))
+
+
 def runs_in_place(options: Mapping[str, Any], is_local: bool) -> bool:
-    by_default = is_local and not options.get("upload") and not options.get("mount")
-    return "workdir" in options or options.get("in_place", by_default)
+    return "workdir" in options or options.get("in_place", is_local and not asks_upload(options))
 
 
 def wants_upload(options: Mapping[str, Any], is_local: bool) -> bool:
@@ -143,7 +165,7 @@ def wants_upload(options: Mapping[str, Any], is_local: bool) -> bool:
 
 def make_spec(command: Sequence[bytes], options: Mapping[str, Any], is_local: bool) -> Message:
     """`options` are from `read_options`. It leaves `upload` and `inputs` to the caller."""
-    plain = ("name", "cpus", "priority", "after", "microbatch", "image", "live_code")
+    plain = ("name", "cpus", "priority", "after", "microbatch", "image", "live_code", "notify")
     spec = message_class("JobSpec")(command=command, **{key: options.get(key) for key in plain})
     spec.checkpoint_dir = os.fsencode(options.get("checkpoint_dir", ""))
     if python := options.get("python"):
@@ -152,5 +174,6 @@ def make_spec(command: Sequence[bytes], options: Mapping[str, Any], is_local: bo
     _add_environment(spec, options.get("env", {}), is_local)
     _add_policies(spec, options)
     _add_gpus(spec, options)
+    _add_packages(spec, options)
     _add_folder(spec, options, is_local)
     return spec

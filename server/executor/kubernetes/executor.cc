@@ -134,14 +134,8 @@ class KubernetesExecutor final : public Executor {
     const JobFolders folders{options_.layout.job(id.attempt.job)};
     Fleet::PodRequest request{.plan = Plan(job, id.rank, std::move(credential)),
                               .had_pod = !placed_on.empty()};
-    // Left to the kubelet, they would be root's.
-    request.prepare = [folders,
-                       home = options_.layout.jobs() / kubernetes::HomeOnClaim(job.owner())] {
-      RETURN_IF_ERROR(MakeFolders(folders.root, 0770));
-      RETURN_IF_ERROR(MakeFolders(home, 0770));
-      // The kubelet must pass through to mount a home, and on NFS root may be nobody.
-      const Path homes = home.parent_path();
-      return chmod(homes.c_str(), 0711) == 0 ? absl::OkStatus() : ErrnoError("open up", homes);
+    request.prepare = [this, folders, owner = job.owner()] {
+      return MakeMounts(folders.root, owner);
     };
     request.stalled = [this, id](std::string why) { listener_->OnStalled(id, std::move(why)); };
     request.placed = [this, id](std::string node) { listener_->OnPlaced(id, std::move(node)); };
@@ -173,6 +167,29 @@ class KubernetesExecutor final : public Executor {
     if (auto found = names_.extract(id)) fleet_.Release(std::move(found.mapped()));
   }
 
+  // A pod of its own, since the server's may reach what jobs may not.
+  absl::Status StartNotifier(const std::string& owner,
+                             const v1::Notification& notification) override {
+    v1::Assignment assignment;
+    assignment.set_cache(pod::kCache);
+    *assignment.mutable_notification() = notification;
+    const std::string& job = notification.job_id();
+    fleet_.Start(
+        {.plan = {.name = NotifierName(job),
+                  .job = job,
+                  .owner = owner,
+                  .image = options_.settings.worker_image,
+                  .cache = CacheOnClaim(owner),
+                  .assignment = assignment.SerializeAsString()},
+         .prepare = [this, job, owner] { return MakeMounts(options_.layout.jobs() / job, owner); },
+         .stalled = [](const std::string&) {},
+         .placed = [](const std::string&) {},
+         .ended = [](const kubernetes::Verdict&) {}});
+    return absl::OkStatus();
+  }
+
+  void ReleaseNotifier(const std::string& job) override { fleet_.Release(NotifierName(job)); }
+
   // The fleet removes by itself what an earlier one left, as soon as the API answers.
   absl::StatusOr<std::vector<WorkerId>> List() const override { return std::vector<WorkerId>(); }
 
@@ -197,12 +214,34 @@ class KubernetesExecutor final : public Executor {
   }
 
  private:
+  std::string NotifierName(const std::string& job) const {
+    return absl::StrCat("trainshed-", job, "-notify-", server_.substr(0, 8));
+  }
+
+  std::string CacheOnClaim(const std::string& owner) const {
+    return options_.layout.cache(owner).lexically_relative(options_.layout.jobs());
+  }
+
+  // Left to the kubelet, these folders would be root's.
+  absl::Status MakeMounts(const Path& job_folder, const std::string& owner) const {
+    RETURN_IF_ERROR(MakeFolders(job_folder, 0770));
+    for (const Path& own :
+         {options_.layout.jobs() / kubernetes::HomeOnClaim(owner), options_.layout.cache(owner)}) {
+      RETURN_IF_ERROR(MakeFolders(own, 0770));
+      // The kubelet must pass through to mount it, and on NFS root may be nobody.
+      if (chmod(own.parent_path().c_str(), 0711) != 0)
+        return ErrnoError("open up", own.parent_path());
+    }
+    return absl::OkStatus();
+  }
+
   kubernetes::PodPlan Plan(const v1::Job& job, int rank, std::string credential) const {
     const v1::Attempt& attempt = *job.attempts().rbegin();
     v1::Assignment assignment;
     *assignment.mutable_server_address() = options_.address;
     assignment.set_credential(std::move(credential));
     assignment.set_job_dir(pod::kJobFolder);
+    assignment.set_cache(pod::kCache);
     // After a restore from a backup, IDs come round again.
     const std::string unique =
         Digest(absl::StrCat(server_, absl::ToUnixNanos(FromProto(attempt.start_time()))));
@@ -218,6 +257,8 @@ class KubernetesExecutor final : public Executor {
         .gpus = attempt.devices_size(),
         .gpu_memory = attempt.devices().empty() ? 0 : attempt.devices(0).budget_bytes(),
         .built_in = job.spec().built_in(),
+        .has_packages = job.spec().has_packages(),
+        .cache = CacheOnClaim(job.owner()),
         .stop_grace = FromProto(job.spec().stop_grace()),
         .assignment = assignment.SerializeAsString()};
     for (const v1::Attempt& earlier : job.attempts()) {

@@ -77,6 +77,7 @@ Json JobContainer(const Blueprint& blueprint, const PodPlan& plan) {
       {{"name", kSecretVolume}, {"mountPath", pod::kSecretFolder}, {"readOnly", true}},
       {{"name", kClaimVolume}, {"mountPath", pod::kJobFolder}, {"subPath", plan.job}},
       {{"name", kClaimVolume}, {"mountPath", pod::kHome}, {"subPath", HomeOnClaim(plan.owner)}},
+      {{"name", kClaimVolume}, {"mountPath", pod::kCache}, {"subPath", plan.cache}},
   });
   // The usual 64 MiB are too few for PyTorch's data loaders.
   if (Find(At(container, "volumeMounts"), "mountPath", "/dev/shm").is_null()) {
@@ -96,11 +97,12 @@ Json InjectContainer(const Blueprint& blueprint, const PodPlan& plan, const Json
   Json container = {
       {"name", kInjectContainer},
       {"image", blueprint.settings.worker_image},
-      {"command", Json::array({"trainshed-worker",
-                               plan.built_in ? pod::kInjectTrainerFlag : pod::kInjectFlag})},
+      {"command", Json::array({"trainshed-worker", pod::kInjectFlag})},
       {"securityContext", At(job, "securityContext")},
       {"volumeMounts", Json::array({{{"name", kOwnVolume}, {"mountPath", pod::kOwnFolder}}})},
       {"terminationMessagePolicy", "FallbackToLogsOnError"}};
+  if (plan.built_in) container["command"].push_back(pod::kWithTrainerFlag);
+  if (plan.has_packages) container["command"].push_back(pod::kWithUvFlag);
   // A ResourceQuota wants them on every container. Equal ones add nothing to the pod's.
   for (const char* side : {"requests", "limits"}) {
     for (const char* name : {"cpu", "memory"}) {

@@ -52,6 +52,9 @@ struct PodPlan {
   // The budget on each.
   Bytes gpu_memory = 0;
   bool built_in = false;
+  bool has_packages = false;
+  // The owner's cache, as a folder of the claim.
+  std::string cache;
   absl::Duration stop_grace;
   // Where earlier attempts met a faulty GPU.
   std::vector<std::string> faulty_nodes;

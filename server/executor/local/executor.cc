@@ -18,6 +18,7 @@
 #include "base/doorbell.h"
 #include "base/home.h"
 #include "base/process.h"
+#include "base/spawn.h"
 #include "base/spool_layout.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -79,6 +80,7 @@ class LocalExecutor final : public Executor {
     if (spec.python().starts_with('/'))
       RETURN_IF_ERROR(CheckPath("the Python", spec.python(), false));
     for (const v1::Mount& mount : spec.mounts()) {
+      if (!mount.job().empty()) continue;
       RETURN_IF_ERROR(CheckPath("the mount's source", mount.server_path(), false));
     }
     return absl::OkStatus();
@@ -87,7 +89,10 @@ class LocalExecutor final : public Executor {
   void Start(WorkerId id, const v1::Job& job, const std::string& /*node*/,
              std::string credential) override {
     Post([this, id, owner = job.owner(), credential = std::move(credential)] {
-      workers_.try_emplace(id, Tracked{.owner = owner, .credential = credential});
+      Tracked& tracked = workers_[id];
+      tracked.owner = owner;
+      tracked.credential = credential;
+      tracked.starts_again = tracked.released;
     });
   }
 
@@ -107,9 +112,28 @@ class LocalExecutor final : public Executor {
     Post([this, id] {
       Tracked& tracked = workers_[id];
       tracked.killing = tracked.released = true;
+      tracked.starts_again = false;
       tracked.due = absl::InfinitePast();
     });
   }
+
+  absl::Status StartNotifier(const std::string& owner,
+                             const v1::Notification& notification) override {
+    ASSIGN_OR_RETURN(const Accounts::Place place, options_.accounts->PlaceOf(owner));
+    v1::Assignment assignment;
+    assignment.set_cache(options_.layout.cache(owner).native());
+    *assignment.mutable_notification() = notification;
+    if (place.account) RETURN_IF_ERROR(Accounts::MakeFolderFor(*place.account, assignment.cache()));
+    ASSIGN_OR_RETURN(const Fd nowhere, OpenFile("/dev/null", O_WRONLY));
+    // In a variable, since every user of the machine can read a command's arguments.
+    const std::string variable = absl::StrCat(spool::kNotifyVariable, "=",
+                                              absl::Base64Escape(assignment.SerializeAsString()));
+    return SpawnAs({options_.worker_program, spool::kNotifyFlag}, {variable}, nowhere.get(),
+                   place.account)
+        .status();
+  }
+
+  void ReleaseNotifier(const std::string& /*job*/) override {}
 
   absl::StatusOr<std::vector<WorkerId>> List() const override {
     ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(options_.layout.spools()));
@@ -166,6 +190,8 @@ class LocalExecutor final : public Executor {
     bool stalled = false;
     bool gone = false;
     bool released = false;
+    // It only prepared its attempt, whose next worker has the same name and waits for its folder.
+    bool starts_again = false;
     // When to look at it again, if its worker does not hang up first.
     absl::Time due = absl::InfinitePast();
     absl::Duration kill_interval = absl::Milliseconds(2);
@@ -228,7 +254,9 @@ class LocalExecutor final : public Executor {
     }
     if (!tracked.gone || !tracked.released) return true;
     if (const absl::Status removed = RemoveTree(spool); !removed.ok()) LOG(WARNING) << removed;
-    return false;
+    if (!tracked.starts_again) return false;
+    tracked = {.owner = tracked.owner, .credential = tracked.credential};
+    return true;
   }
 
   void Launch(WorkerId id, Tracked& tracked) {
@@ -257,6 +285,7 @@ class LocalExecutor final : public Executor {
     assignment.set_cgroup(CgroupOf(id).native());
     ASSIGN_OR_RETURN(const Accounts::Place place, options_.accounts->PlaceOf(tracked.owner));
     assignment.set_home(place.home.native());
+    assignment.set_cache(options_.layout.cache(tracked.owner).native());
     ASSIGN_OR_RETURN(*assignment.mutable_shared_writes(),
                      MakeSharedWrites(tracked.owner, place.account));
     if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
@@ -288,7 +317,8 @@ class LocalExecutor final : public Executor {
 
   // No path leads the account to the spool, so only its worker can write there.
   absl::Status AssignAccount(const Account& account, v1::Assignment& assignment) const {
-    for (const Path& folder : {SpareSpool(), Path(assignment.job_dir()), Path(assignment.home())}) {
+    for (const Path& folder : {SpareSpool(), Path(assignment.job_dir()), Path(assignment.home()),
+                               Path(assignment.cache())}) {
       if (!folder.empty()) RETURN_IF_ERROR(Accounts::MakeFolderFor(account, folder));
     }
     assignment.set_server_socket(options_.layout.worker_socket().native());

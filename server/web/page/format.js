@@ -77,3 +77,21 @@ export const isolated = (text) => html("bdi", {}, text);
 export const titleOf = (job) => job.name || job.spec.command.join(" ");
 
 export const jobLink = (id, ...content) => html("a", { href: `#job=${id}` }, content);
+
+// What a job has shown of its progress, as names and values. Empty if it has shown nothing.
+export function progressOf(job) {
+  const progress = job.attempts.findLast((attempt) => attempt.progress)?.progress ?? {};
+  const { epoch, total_epochs, step, total_steps, loss, time_left, epoch_only } = progress;
+  const outOf = (done, total) =>
+    done !== undefined && `${number(done)}${total > 0 ? ` of ${number(total)}` : ""}`;
+  return [
+    ["epoch", outOf(epoch, total_epochs)],
+    ["step", outOf(step, total_steps)],
+    // JSON has null for a number that is not finite.
+    ["loss", loss !== undefined && (loss === null ? "not finite" : number(loss))],
+    [
+      epoch_only ? "left in the epoch" : "time left",
+      time_left !== undefined && duration(1000 * Math.max(1, time_left)),
+    ],
+  ].filter(([, value]) => value);
+}

@@ -46,7 +46,9 @@ export class History {
   #reports = 0;
   #complete = false;
 
-  constructor(job, attempt) {
+  // `stream` is "metrics" for those that the job reports, or "observed" for those seen of it.
+  constructor(job, attempt, stream) {
+    this.stream = stream;
     this.#path = `jobs/${job}/${attempt}`;
   }
 
@@ -57,7 +59,7 @@ export class History {
     this.#memoryRead += lines.length;
     this.memory = this.memory.concat(lines.split("\n").map(parse).filter(Array.isArray));
     for (let request = 0; request < REQUESTS_PER_REFRESH; request++) {
-      const piece = await getWindow(`${this.#path}/metrics?from=${this.#logRead}`);
+      const piece = await getWindow(`${this.#path}/${this.stream}?from=${this.#logRead}`);
       for (const { data } of piece.chunks) {
         for (const line of new TextDecoder().decode(data).split("\n")) this.#add(parse(line));
       }

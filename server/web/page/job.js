@@ -11,6 +11,7 @@ import {
   lengthOf,
   number,
   outcomeOf,
+  progressOf,
   sentence,
   size,
   titleOf,
@@ -21,6 +22,7 @@ import { Log } from "./log.js";
 
 const MAX_CHARTED_ATTEMPTS = 30;
 const MAX_COMMAND_LENGTH = 2000;
+const CHANGES_NAMED = 5;
 const CURVE_HUES = ["hue-1", "hue-2", "hue-3", "hue-4", "hue-5", "hue-0"];
 const SOURCES = {
   declared: "declared",
@@ -35,16 +37,30 @@ const quoted = (word) =>
 
 const meterName = (index, gpus) => (index === 0 ? "Host" : gpus > 1 ? `GPU ${index}` : "GPU");
 
+const packagesOf = ({ project, requirements, pip }) =>
+  [project, ...requirements.map((file) => file.path), ...pip].filter(Boolean).join(", ");
+
+function checkoutOf({ commit, branch, changed, changed_count }) {
+  const named = changed.slice(0, CHANGES_NAMED);
+  const more = changed_count > named.length ? ` and ${changed_count - named.length} more` : "";
+  const changes = named.length > 0 ? `, with changes to ${named.join(", ")}${more}` : "";
+  return `${commit.slice(0, 12)}${branch && ` (${branch})`}${changes}`;
+}
+
 function heading(job) {
   const { results, spec } = job;
   const command = spec.command.map(quoted).join(" ");
   const facts = [
+    ...progressOf(job).map(([name, value]) => [sentence(name), value]),
     ["Owner", job.owner],
     ["Submitted", ago(job.submit_time)],
     ["Ended", job.end_time && ago(job.end_time)],
     ["Priority", spec.priority !== 0 && String(spec.priority)],
     ["Folder", spec.workdir && isolated(spec.workdir)],
     ["Image", spec.image],
+    ["Packages", spec.packages && isolated(packagesOf(spec.packages))],
+    ["Git", spec.checkout && isolated(checkoutOf(spec.checkout))],
+    ["Notification", job.notification],
     [
       "Results",
       results?.file_count > 0 &&
@@ -220,8 +236,13 @@ export class JobView {
     const logged = this.#logged();
     this.#logSection.hidden = !logged;
     if (logged) caughtUp = await this.#log.refresh(job.id, logged.number, Boolean(logged.end_time));
-    for (const { number: attempt, end_time } of job.attempts.slice(-MAX_CHARTED_ATTEMPTS)) {
-      if (!this.#histories.has(attempt)) this.#histories.set(attempt, new History(job.id, attempt));
+    for (const { number: attempt, end_time, progress } of job.attempts.slice(
+      -MAX_CHARTED_ATTEMPTS,
+    )) {
+      const stream = progress && !progress.reported ? "observed" : "metrics";
+      if (this.#histories.get(attempt)?.stream !== stream) {
+        this.#histories.set(attempt, new History(job.id, attempt, stream));
+      }
       if (!(await this.#histories.get(attempt).refresh(Boolean(end_time)))) caughtUp = false;
     }
     this.period = !caughtUp ? 100 : job.end_time ? 10_000 : 1000;

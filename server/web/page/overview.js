@@ -15,6 +15,7 @@ import {
   number,
   outcomeOf,
   percent,
+  progressOf,
   sentence,
   size,
   titleOf,
@@ -43,12 +44,17 @@ function meter(job, uses) {
 
 function runningColumns(jobs) {
   const onGpus = jobs.some((job) => lastAttempt(job).devices.length > 0);
+  const standing = (job) =>
+    progressOf(job)
+      .map(([name, value]) => `${name} ${value}`.replaceAll(" ", "\u00a0"))
+      .join(", ");
   const progress = (job) =>
     job.wait_reason
       ? html("span", { class: "waiting" }, sentence(job.wait_reason))
       : [
           `Attempt ${lastAttempt(job).number}`,
           job.attempts.length > 1 && `, after ${outcomeOf(job.attempts.at(-2)).word}`,
+          standing(job) && html("div", { class: "muted" }, sentence(standing(job))),
         ];
   return [
     ["Status", "wide", progress],

@@ -1,5 +1,8 @@
 #include "worker/tracer/preload/python.h"
 
+#include <pthread.h>
+#include <sys/prctl.h>
+
 #include <csignal>
 
 #include "worker/tracer/preload/table.h"
@@ -39,6 +42,13 @@ void OnSignal(int /*signal*/) {
   if (Find<int()>("Py_IsInitialized")() != 0) add_pending_call(EndWaitIfFinished, nullptr);
 }
 
+// Where Yama is on, as on Ubuntu, only a process's ancestors may look into it unless it names
+// another. A fork does not inherit that.
+void LetWorkerLook() {
+  const KeepErrno keep;
+  prctl(PR_SET_PTRACER, Table()->worker, 0, 0, 0);
+}
+
 }  // namespace
 
 void WatchPython() {
@@ -50,6 +60,8 @@ void WatchPython() {
   struct sigaction action{};
   action.sa_handler = OnSignal;
   sigaction(SIGURG, &action, nullptr);
+  LetWorkerLook();
+  pthread_atfork(nullptr, nullptr, LetWorkerLook);
 }
 
 bool IsPython() { return add_pending_call != nullptr; }

@@ -1,5 +1,6 @@
 """Sends files by content."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Iterator
@@ -11,10 +12,15 @@ from trainshed.errors import ContentChanged
 from trainshed.files.content import Content, Entries, Link
 from trainshed.rpc.connection import Connection, Outage, code_of
 from trainshed.rpc.protocol import Message, message_class
+from trainshed.units import KIB, MIB
 
-# The server syncs each file, so small ones sent one by one would mostly wait for its disk.
+# The server syncs each file, so files sent one by one would often wait for its disk.
 _PARALLEL_SENDS = 4
 _DIGESTS_PER_CALL = 10_000
+# Files up to the first size go many to a call, within the other two limits.
+_LARGEST_SMALL_FILE = 256 * KIB
+_BATCH_SIZE = 3 * MIB
+_FILES_PER_BATCH = 500
 _OTHER_SENDER_INTERVAL = 0.05
 
 
@@ -54,9 +60,11 @@ class Blobs:
     def send_folder(self, entries: Entries, missing: dict[str, Content]) -> str:
         """Sends the missing files and then the manifest, whose digest it returns."""
         stop = threading.Event()
+        large = [path for path, content in missing.items() if content.size > _LARGEST_SMALL_FILE]
+        self._send_small({path: missing[path] for path in missing.keys() - large})
         with ThreadPoolExecutor(_PARALLEL_SENDS, "trainshed-send") as senders:
             try:
-                for _ in senders.map(lambda path: self._send(path, missing[path], stop), missing):
+                for _ in senders.map(lambda path: self._send(path, missing[path], stop), large):
                     pass
             except BaseException:
                 stop.set()
@@ -64,6 +72,27 @@ class Blobs:
         manifest = _manifest_of(entries)
         self._send("the list of files", manifest, stop)
         return manifest.digest
+
+    def _send_small(self, files: dict[str, Content]) -> None:
+        def send(contents: list[bytes]) -> None:
+            request = message_class("WriteBlobsRequest")(contents=contents)
+            # With no deadline, since a slow link may take long over a whole batch.
+            self._connection.retry(
+                lambda: self._connection.start("unary_unary", "WriteBlobs", request)
+            )
+
+        batch: list[bytes] = []
+        size = 0
+        for path, content in files.items():
+            if len(batch) == _FILES_PER_BATCH or size + content.size > _BATCH_SIZE:
+                send(batch)
+                batch, size = [], 0
+            batch.append(b"".join(content.chunks()))
+            size += content.size
+            if hashlib.sha256(batch[-1]).hexdigest() != content.digest:
+                raise _changed(path)
+        if batch:
+            send(batch)
 
     def _send(self, path: str, content: Content, stop: threading.Event) -> None:
         outage = Outage(self._connection, stop)

@@ -1,4 +1,4 @@
-"""A byte stream to the socket that a job listens on."""
+"""A byte stream to the socket that a job listens on, or to what its worker serves."""
 
 from __future__ import annotations
 
@@ -57,8 +57,12 @@ class Channel:
     `open`, `send` or `recv` raise ChannelClosed.
     """
 
-    def __init__(self, connection: Connection, job_id: str, attempt: int = 0) -> None:
+    def __init__(
+        self, connection: Connection, job_id: str, attempt: int = 0, **target: Any
+    ) -> None:
+        """`target` is the field of a ChannelTarget, if any."""
         self._connection = connection
+        self._target = target or None
         self._job_id = job_id
         # Once it is open, the attempt that was reached.
         self.attempt = attempt
@@ -93,7 +97,9 @@ class Channel:
             raise
 
     def _try_to_open(self) -> None:
-        self._outbox = outbox = _Outbox(self._request(job_id=self._job_id, attempt=self.attempt))
+        self._outbox = outbox = _Outbox(
+            self._request(job_id=self._job_id, attempt=self.attempt, target=self._target)
+        )
         self._call = call = self._connection.start("stream_stream", "OpenChannel", outbox.drain())
         if not call.add_callback(outbox.close):
             outbox.close()
@@ -108,17 +114,27 @@ class Channel:
         """Returns once the data is on its way. What is on its way when it breaks may be lost."""
         view = memoryview(data).cast("B")
         for start in range(0, len(view), _CHUNK_SIZE):
-            if not self._outbox.put(self._request(data=bytes(view[start : start + _CHUNK_SIZE]))):
-                if self._call is not None and self._call.done() and code_of(self._call) != "OK":
-                    raise self._failure(self._call)
-                raise ChannelClosed("the channel is closed")
+            self.send_message(bytes(view[start : start + _CHUNK_SIZE]))
+
+    def send_message(self, data: bytes, **event: Any) -> None:
+        """`event` has the fields of a ChannelEvent."""
+        if not self._outbox.put(self._request(data=data, event=event or None)):
+            if self._call is not None and self._call.done() and code_of(self._call) != "OK":
+                raise self._failure(self._call)
+            raise ChannelClosed("the channel is closed")
 
     def recv(self) -> bytes:
         """Waits for some bytes. Returns b"" once the job has closed its end."""
+        return next((bytes(response.data) for response in self.messages() if response.data), b"")
+
+    def messages(self) -> Iterator[Message]:
+        """Each OpenChannelResponse, until the job closes its end."""
         if self._call is None or self._closed.is_set():
             raise ChannelClosed("the channel is closed")
         try:
-            return next((bytes(response.data) for response in self._call if response.data), b"")
+            # Not `yield from`, which would close the call along with this iterator.
+            while (response := next(self._call, None)) is not None:
+                yield response
         except grpc.RpcError as error:
             raise self._failure(error) from None
 
@@ -137,7 +153,8 @@ class Channel:
         if self._closed.is_set():
             return ChannelClosed("the channel is closed")
         if code_of(error) == "FAILED_PRECONDITION":
-            return JobEnded(error.details())
+            has_ended = not self._target or error.details() == f"job {self._job_id} has ended"
+            return JobEnded(error.details()) if has_ended else self._connection.refusal(error)
         if code_of(error) == "ABORTED" or is_transient(error):
             return ChannelBroken(f"the channel to job {self._job_id} broke: {error.details()}")
         return self._connection.refusal(error)

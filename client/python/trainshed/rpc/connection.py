@@ -17,6 +17,7 @@ from trainshed.rpc import local_socket, private_server
 from trainshed.rpc.endpoint import Endpoint
 from trainshed.rpc.network_failure import explain_unreachable
 from trainshed.rpc.protocol import Message, message_class, method_path
+from trainshed.rpc.resolver import resolve
 from trainshed.units import MIB, format_duration
 
 T = TypeVar("T")
@@ -32,6 +33,7 @@ _BLIP = 1.0
 _KEEP_ALIVE_MS = 10_000
 _PROBE_INTERVAL = 0.05
 _FAILED_RESTART_INTERVAL = 5.0
+_RESOLVE_INTERVAL = 1.0
 # A server that shuts down cancels the calls that are under way.
 _TRANSIENT = ("UNAVAILABLE", "DEADLINE_EXCEEDED", "CANCELLED")
 _NETWORK_OPTIONS: dict[str, int | str] = {
@@ -43,9 +45,31 @@ _NETWORK_OPTIONS: dict[str, int | str] = {
     "grpc.http2.ping_timeout_ms": _KEEP_ALIVE_MS,
     # A job may be silent for hours while its follower waits.
     "grpc.http2.max_pings_without_data": 0,
-    # A restarted server may be back under the same name at another address.
-    "grpc.dns_min_time_between_resolutions_ms": 1000,
 }
+
+
+class _Forks:
+    """gRPC's threads do not survive a fork, and in the child any call would wait for them."""
+
+    has_connected = False
+    is_child = False
+
+    @classmethod
+    def note_fork(cls) -> None:
+        cls.is_child = cls.has_connected
+
+    @classmethod
+    def check(cls) -> None:
+        if cls.is_child:
+            raise ServerUnavailable(
+                "this process is a fork of one that had connected to Trainshed, and gRPC does not "
+                "survive a fork; connect only after the fork, or use multiprocessing's 'spawn' or "
+                "'forkserver' start method"
+            )
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_Forks.note_fork)
 
 
 def code_of(error: Any) -> str:
@@ -60,6 +84,7 @@ class Connection:
     """Thread-safe. Bulk data has a socket of its own, so that it never delays control messages."""
 
     def __init__(self, endpoint: Endpoint, notify: Notify) -> None:
+        _Forks.check()
         self.endpoint = endpoint
         self.notify = notify
         self._metadata = [("authorization", f"Bearer {endpoint.token}")] if endpoint.token else []
@@ -76,12 +101,26 @@ class Connection:
             raise ServerUnavailable(f"no server is running at {endpoint.address}")
         held = contextlib.ExitStack()
         self._release = weakref.finalize(self, held.close)
-        target = f"dns:///{endpoint.address}"
+        self._resolved = time.monotonic()
         if endpoint.is_local:
             name = held.enter_context(local_socket.short_name(endpoint.address))
-            target = "unix:" + urllib.parse.quote(os.fsencode(name))
-        self._control = self._dial(target)
-        self._bulk = self._dial(target)
+            self._connect("unix:" + urllib.parse.quote(os.fsencode(name)))
+        else:
+            self._connect(resolve(endpoint.address))
+
+    def _connect(self, target: str) -> None:
+        _Forks.has_connected = True
+        self._target, self._control, self._bulk = target, self._dial(target), self._dial(target)
+
+    def resolve_again(self) -> None:
+        """A restarted server may be back under the same name at another address."""
+        if self.endpoint.is_local or time.monotonic() < self._resolved + _RESOLVE_INTERVAL:
+            return
+        self._resolved = time.monotonic()
+        with contextlib.suppress(ServerUnavailable):
+            target = resolve(self.endpoint.address)
+            if set(re.findall(r"\[.*?]", target)) != set(re.findall(r"\[.*?]", self._target)):
+                self._connect(target)
 
     def _dial(self, target: str) -> Any:
         options: dict[str, int | str] = {
@@ -97,6 +136,10 @@ class Connection:
             options["grpc.default_authority"] = "localhost"
         else:
             options |= _NETWORK_OPTIONS
+            # Which is also the name that the certificate must have, unless the code says another.
+            options["grpc.default_authority"] = (
+                self.endpoint.certificate_name or self.endpoint.address
+            )
         if not self.endpoint.uses_tls:
             return grpc.insecure_channel(target, list(options.items()))
         if self.endpoint.certificate_name:
@@ -106,14 +149,15 @@ class Connection:
 
     def close(self) -> None:
         self._closed = True
-        self._control.close()
-        self._bulk.close()
+        if not _Forks.is_child:
+            self._control.close()
+            self._bulk.close()
         self._release()
 
     def start(self, kind: str, method: str, request: Any, timeout: float | None = None) -> Any:
         """Tries a call once. `kind` is gRPC's word for it, such as "unary_stream"."""
         self.check_open()
-        channel = self._bulk if method in ("WriteBlob", "ReadFile") else self._control
+        channel = self._bulk if method in ("WriteBlob", "WriteBlobs", "ReadFile") else self._control
         call = getattr(channel, kind)(
             method_path(method),
             request_serializer=message_class(f"{method}Request").SerializeToString,
@@ -150,6 +194,7 @@ class Connection:
         return (NotFound if code == "NOT_FOUND" else ServerError)(message, code)
 
     def check_open(self) -> None:
+        _Forks.check()
         if self._closed:
             raise ServerUnavailable("the client has been closed")
 
@@ -204,6 +249,7 @@ class Outage:
         self._connection.check_open()
         if not is_transient(error):
             raise self._connection.refusal(error) from None
+        self._connection.resolve_again()
 
     def _find_problem(self) -> str | None:
         address, home = self._endpoint.address, self._endpoint.private_home

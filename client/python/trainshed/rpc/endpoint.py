@@ -40,6 +40,10 @@ class Endpoint:
     # The name that the certificate must have. Empty: HOST.
     certificate_name: str = ""
 
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.is_local or _is_loopback(self.address.rpartition(":")[0].strip("[]"))
+
 
 def _is_loopback(host: str) -> bool:
     try:

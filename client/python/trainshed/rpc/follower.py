@@ -32,7 +32,7 @@ class Follower(Iterator[Update]):
         self._connection = connection
         self._request = message_class("FollowJobRequest")(
             id=job_id,
-            start={"attempt": start.attempt, "offset": start.offset},
+            start=vars(start),
             streams=[enum_number("LogStream", stream) for stream in streams],
             snapshot=snapshot,
             single_attempt=single_attempt,

@@ -23,7 +23,6 @@ def _causes(server: Endpoint) -> dict[tuple[str, ...], str]:
     closer = "without TLS would" if server.uses_tls else f"that needs TLS would; {_WHOLE_CODE}"
     return {
         ("connection refused",): "nothing listens there (connection refused)",
-        ("dns resolution", "errors resolving"): "its name is unknown",
         ("no route to host", "is unreachable"): "there is no route to it",
         ("verify failed",): _why_untrusted(server),
         ("hostname verification", "not in peer certificate"): (

@@ -113,7 +113,17 @@ def to_record(kind: type[Record], message: Message, **given: Any) -> Record:
 
 def to_status(job: Message) -> records.JobStatus:
     command = tuple(decode_path(word) for word in job.spec.command)
-    return to_record(records.JobStatus, job, command=command)
+    checkout = None
+    if job.spec.HasField("checkout"):
+        changed = tuple(map(decode_path, job.spec.checkout.changed))
+        checkout = to_record(records.Checkout, job.spec.checkout, changed=changed)
+    return to_record(
+        records.JobStatus,
+        job,
+        command=command,
+        checkout=checkout,
+        has_terminal=job.spec.HasField("terminal"),
+    )
 
 
 def to_device(device: Message) -> records.Device:

@@ -75,6 +75,33 @@ def _counts(progress: Progress) -> str:
     )
 
 
+def _standing(status: JobStatus, progress: Progress) -> str:
+    """The server's figures come from bars too, and are the only ones with a time."""
+    if not (known := status.progress):
+        return _counts(progress)
+    counts = (("epoch", known.epoch, known.total_epochs), ("step", known.step, known.total_steps))
+    parts = [
+        f"{word} {chart.format_number(count)}"
+        + (f" of {chart.format_number(total)}" if total else "")
+        for word, count, total in counts
+        if count is not None
+    ]
+    if known.time_left is not None:
+        parts.append(f"{format_duration(known.time_left)} left{' in the epoch' * known.epoch_only}")
+    return ", ".join(parts)
+
+
+def _fraction(status: JobStatus, progress: Progress) -> float | None:
+    known = status.progress
+    if progress.totals or not known:
+        return progress.fraction()
+    # A bar may count within the epoch, so the epochs say more.
+    counts = ((known.epoch, known.total_epochs), (known.step, known.total_steps))
+    return next(
+        (max(0, count / total) for count, total in counts if count is not None and total), None
+    )
+
+
 def _gauge(label: str, use: DeviceUse, ended: bool, ran_out: bool) -> str:
     budget, peak = use.budget_bytes, use.peak_bytes
     if not budget:
@@ -145,8 +172,8 @@ def render_html(status: JobStatus, progress: Progress, now: datetime, problem: s
     """`problem` is why the view cannot be kept up to date."""
     parts = [_header(status, now)]
     parts += [_note(_AMBER, _text(words)) for words in (problem, status.wait_reason) if words]
-    if progress.counts:
-        parts.append(_meter("progress", progress.fraction(), _BLUE, _counts(progress)))
+    if standing := _standing(status, progress):
+        parts.append(_meter("progress", _fraction(status, progress), _BLUE, standing))
     if status.last_attempt and status.state != "queued":
         parts.append(_memory(status.last_attempt))
         if placement := status.last_attempt.placement:
@@ -168,7 +195,13 @@ def render_html(status: JobStatus, progress: Progress, now: datetime, problem: s
 
 def render_text(status: JobStatus, progress: Progress, problem: str = "") -> str:
     latest = [f"{name} {chart.format_number(value)}" for name, value in progress.latest.items()]
-    details = (problem, status.wait_reason, _counts(progress), ", ".join(latest), status.summary)
+    details = (
+        problem,
+        status.wait_reason,
+        _standing(status, progress),
+        ", ".join(latest),
+        status.summary,
+    )
     line = "; ".join(
         [f"job {status.id} ({_title(status)}): {status.state}", *filter(None, details)]
     )

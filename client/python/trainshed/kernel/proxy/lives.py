@@ -255,6 +255,7 @@ class Lives:
             lease=self._flags.lease,
             max_attempts=_MOST_LIVES,
             same_python=False,
+            needs=["ipykernel"],
             resume_from=resume_from,
             name=name.decode(errors="ignore"),
             **self._flags.job,

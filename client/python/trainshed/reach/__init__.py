@@ -1,0 +1,1 @@
+"""Reaches into a running job: commands, terminals, piped input and ports."""
