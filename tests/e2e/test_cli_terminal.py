@@ -1,79 +1,20 @@
 """`trainshed run` on a real terminal: Ctrl-C, a lost terminal and progress bars."""
 
-import contextlib
-import fcntl
 import os
-import pty
 import re
-import select
 import signal
-import termios
 
 import pytest
 
 from harness import TIMEOUT, python, wait_until
+from terminal import COLUMNS, Terminal
 
-COLUMNS = 60
 SAVES_ON_SIGTERM = """
     import signal, sys
     signal.signal(signal.SIGTERM, lambda *_: print("saving") or open(sys.argv[1]).read() or exit())
     print("ready")
     signal.pause()
 """
-
-
-class Terminal:
-    """A pseudo-terminal with `trainshed` in its foreground."""
-
-    def __init__(self, shed, *args):
-        master, slave = pty.openpty()
-        termios.tcsetwinsize(slave, (24, COLUMNS))
-        self.keyboard = os.fdopen(master, "r+b", buffering=0)
-        self.seen = b""
-        self.process = shed.spawn(
-            *args,
-            stdin=slave,
-            stdout=slave,
-            stderr=slave,
-            start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY),
-        )
-        os.close(slave)
-
-    def _read(self):
-        assert select.select([self.keyboard], [], [], TIMEOUT)[0], self.seen
-        chunk = b""
-        with contextlib.suppress(OSError):  # EIO is a terminal's end of file.
-            chunk = self.keyboard.read(65536)
-        self.seen += chunk
-        return chunk
-
-    def expect(self, text):
-        while text not in self.seen:
-            assert self._read(), self.seen
-
-    def press_ctrl_c(self):
-        self.keyboard.write(b"\x03")
-
-    def exit_status(self):
-        while self._read():
-            pass
-        self.keyboard.close()
-        return self.process.wait()
-
-    def screen(self):
-        """The lines as they were last drawn, without wrapping."""
-        lines = []
-        for raw in re.sub(r"\x1b\[[0-9;]*m", "", self.seen.decode()).split("\n"):
-            cells, column = [], 0
-            for character in raw:
-                if character in "\r\b":
-                    column = 0 if character == "\r" else max(0, column - 1)
-                else:
-                    cells[column : column + 1] = character
-                    column += 1
-            lines.append("".join(cells).rstrip())
-        return [line for line in lines if line]
 
 
 def interrupt_once(shed, gate):

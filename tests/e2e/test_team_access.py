@@ -14,7 +14,7 @@ Code = grpc.StatusCode
 SECRET = b"what only ann knows"
 DIGEST = hashlib.sha256(SECRET).hexdigest()
 WORKERS_OWN = {"ClaimAttempt", "Attend", "AppendLog", "ReportResult", "AnswerChannel"}
-BLOB_METHODS = {"FindMissingBlobs", "WriteBlob", "ReadBlob"}
+BLOB_METHODS = {"FindMissingBlobs", "WriteBlob", "WriteBlobs", "ReadBlob"}
 
 
 class Api:
@@ -91,12 +91,13 @@ def credential_of(team, job):
 def aimed_at(job):
     """For each method that can name something of ann's, a request that does."""
     by_id = ["RerunJob", "GetJob", "FollowJob", "CancelJob", "RemoveJob", "MarkFetched"]
-    by_id += ["ResumeJob", "ListFiles", "InterruptJob"]
+    by_id += ["ResumeJob", "ListFiles", "InterruptJob", "FindLogTail"]
     secret = {"location": {"job": job}, "entry": {"digest": DIGEST, "size_bytes": len(SECRET)}}
     return {name: {"id": job} for name in by_id} | {
         "SubmitJob": {"spec": {"command": [b"true"], "after": [job]}},
         "OpenChannel": {"job_id": job},
         "ReadBlob": {"digest": DIGEST, "owner": "ann"},
+        "ReadBlobs": {"digests": [DIGEST]},
         "ReadFile": {"file": secret},
         "AddUser": {"name": "ann"},
         "RevokeUser": {"name": "ann"},
@@ -150,7 +151,8 @@ def test_no_method_gives_a_user_anything_of_anothers(team, api, anns_job):
 
     # These name nobody. Each answers as if ben were alone.
     assert set(api.methods) - set(expected) == {
-        *("ListJobs", "ListDevices", "GetServer", "FindMissingBlobs", "WriteBlob", "OpenDashboard")
+        *("ListJobs", "ListDevices", "GetServer", "OpenDashboard"),
+        *("FindMissingBlobs", "WriteBlob", "WriteBlobs"),
     }
     assert not api.call("ListJobs", ben)[0].jobs
     assert [tenant.job_id for tenant in api.call("ListDevices", ben)[0].devices[0].tenants] == [""]
@@ -159,11 +161,47 @@ def test_no_method_gives_a_user_anything_of_anothers(team, api, anns_job):
     assert len(api.call("FindMissingBlobs", ben, digests=[DIGEST])[0].missing) == 1
     assert api.code("ReadBlob", ben, digest=DIGEST) == Code.NOT_FOUND
     assert api.code("WriteBlob", ben, digest=DIGEST, size_bytes=1, data=b"x") == Code.DATA_LOSS
+    assert api.code("WriteBlobs", ben, contents=[b"x"]) == Code.OK
+    assert api.code("WriteBlobs", ben, contents=[b"x"] * 501) == Code.INVALID_ARGUMENT
 
     admin = token_of(team.user("eve", "--admin"))
     assert [job.id for job in api.call("ListJobs", admin)[0].jobs] == [anns_job]
     for name in ("ReadBlob", "ReadFile"):
         assert api.call(name, admin, **requests[name])[0].data == SECRET
+
+
+def test_only_its_owner_and_an_admin_reach_into_a_job(team, api, anns_job):
+    ben, admin = team.user("ben"), team.user("eve", "--admin")
+    for target in ({"port": 6006}, {"exec": {}}, {"input": True}, {"stacks": True}):
+        for credential, expected in (
+            (None, Code.UNAUTHENTICATED),
+            (token_of(ben), Code.NOT_FOUND),
+            (credential_of(team, anns_job), Code.PERMISSION_DENIED),
+        ):
+            assert api.code("OpenChannel", credential, job_id=anns_job, target=target) == expected
+    assert api.code("ListFiles", token_of(ben), id=anns_job, now=True) == Code.NOT_FOUND
+    assert admin.cli("exec", anns_job, "cat", "secret").stdout == SECRET
+
+    # A job would keep its input from its owner's removal, so not even an admin's may have it.
+    spec = {"command": [b"true"], "mounts": [{"job": anns_job, "name": b"data"}]}
+    assert api.code("SubmitJob", token_of(ben), spec=spec) == Code.NOT_FOUND
+    assert api.code("SubmitJob", token_of(admin), spec=spec) == Code.PERMISSION_DENIED
+
+
+def test_no_location_leads_out_of_a_jobs_folder(team, api, anns_job):
+    ann = team.user("ann")
+    key = team.home / "tls/key.pem"
+    ann.cli("exec", anns_job, "ln", "-s", key, key.parent, ".")
+    ann.cli("exec", anns_job, "cp", "-p", key, "copy")
+    entry = {"size_bytes": key.stat().st_size, "modify_time_ns": key.stat().st_mtime_ns}
+
+    def is_read(path):
+        location = {"job": anns_job, "area": "FILE_AREA_FOLDER", "path": path.encode()}
+        file = {"location": location, "entry": entry, "growing_log": True}
+        return api.code("ReadFile", token_of(ann), file=file) == Code.OK
+
+    paths = ["copy", "key.pem", "tls/key.pem", "../../../tls/key.pem", str(key)]
+    assert [path for path in paths if is_read(path)] == ["copy"]
 
 
 def test_a_workers_credential_is_good_for_its_own_attempt_alone(team, api, anns_job):

@@ -1,11 +1,14 @@
 """A server that runs as root keeps its users' jobs apart, and away from its own files."""
 
 import os
+from pathlib import Path
 
 import pytest
 
 from harness import causes, kill
 from team import RootTeam, running
+from terminal import Terminal
+from webhook import Hook
 
 
 @pytest.fixture
@@ -81,6 +84,21 @@ def test_no_link_of_a_job_is_followed_with_roots_rights(root):
 
     refused = ann.cli("run", "--mount", "/mnt/precious/key:key", "--", "true", check=False)
     assert b"Permission denied" in refused.stderr
+
+
+def test_commands_terminals_and_notifications_have_the_owners_account(root):
+    ann, admin = root.user("ann"), root.user("eve", "--admin")
+    with Hook() as hook:
+        job = ann.submit(f"--notify={hook.url}", "--", "sleep", "1000")
+        assert admin.cli("exec", job, "id", "-u").stdout == b"61001\n"
+        terminal = Terminal(ann, "exec", "-it", job, "--", "sh", "-c", "id -u > $(tty)")
+        assert (terminal.exit_status(), terminal.screen()) == (0, ["61001"])
+        hook.may_answer.clear()
+        ann.cli("cancel", job)
+        hook.next_post()
+        sockets = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+        to_hook = f"0100007F:{hook.server_port:04X}"
+        assert [columns[7] for columns in sockets if columns[2] == to_hook] == ["61001"]
 
 
 def test_no_job_runs_as_root(root):

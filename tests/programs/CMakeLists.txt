@@ -7,7 +7,10 @@ target_link_libraries(hog PRIVATE -Wl,--whole-archive pthread -Wl,--no-whole-arc
 
 add_library(die_at_sync MODULE die_at_sync.cc)
 
-foreach(target hog die_at_sync)
+add_library(nss_lab MODULE nss_lab.cc)
+set_target_properties(nss_lab PROPERTIES SUFFIX .so.2)
+
+foreach(target hog die_at_sync nss_lab)
   _trainshed_configure(${target})
   set_target_properties(${target} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests
                                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)

@@ -12,6 +12,8 @@ from two_hosts import SERVER, access
 
 from harness import TIMEOUT, wait_until
 from kernel_driver import SEGFAULT, Notebook, install_kernel
+from package_index import Index
+from remote_project import PACKAGE, PACKAGE_SOURCE, work_through_a_project
 
 LINES = 30_000
 # Half of its output comes before the gate, and the rest while nobody can hear it.
@@ -132,6 +134,26 @@ def test_all_clients_ride_out_a_cut_link(hosts, open_notebook, gate, tmp_path):
     assert {file.read_text() for file in runs.values()} == {"ran\ncounted\n"}
     jobs = sorted((job["name"], job["owner"], len(job["attempts"])) for job in hosts.json("list"))
     assert jobs == [(name, "ann", 1) for name in sorted([*runs, "late"])]
+
+
+@pytest.mark.release_only
+@pytest.mark.parametrize("tool", ["cli", pytest.param("python", marks=pytest.mark.full)])
+def test_a_project_is_prepared_trained_watched_and_debugged_from_afar(hosts, tmp_path, tool):
+    index = Index(tmp_path / "index")
+    index.add(PACKAGE, source=PACKAGE_SOURCE, needs=["torch"])
+    index.serve(hosts)
+    listen(hosts)
+    ann = hosts.person("ann")
+    ann.cli("login", *access(hosts, "ann"))
+
+    def cut_the_link():
+        follower = ann.spawn("logs", "-f", hosts.json("list", "--state=running")[0]["id"])
+        read_until(follower.stdout, "half way")
+        hosts.cut()
+        read_until(follower.stderr, "lost the connection")
+        hosts.mend()
+
+    work_through_a_project(ann, cut_the_link, ann.prefix, ann.using(tool))
 
 
 def test_two_users_kernels_are_apart(hosts, open_notebook):

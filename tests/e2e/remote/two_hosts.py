@@ -32,11 +32,16 @@ class Person(Shed):
         }
         return [*self.prefix, *tools[self.tool], *words]
 
-    def using(self, tool):
-        """The same person, with the same files."""
-        twin = object.__new__(Person)
-        vars(twin).update(vars(self), tool=tool)
+    @classmethod
+    def sharing(cls, shed, tool):
+        """The same user, with the same files and variables."""
+        shed.env["PYTHONPATH"] = str(ROOT / "client/python")
+        twin = object.__new__(cls)
+        vars(twin).update({"prefix": []} | vars(shed), tool=tool)
         return twin
+
+    def using(self, tool):
+        return self.sharing(self, tool)
 
     def refused(self, *args, **options):
         """What a command says as it fails by Trainshed's own doing."""
