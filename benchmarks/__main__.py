@@ -14,6 +14,7 @@ from benchmarks import (
     packing,
     queue_depth,
     quiet_start,
+    remote,
     trainer,
     training,
 )
@@ -38,6 +39,7 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, Callable[[], Iterable[Res
         "history": history.long_history,
         "quiet": quiet_start.undeclared_sweep,
         "folder": large_folder.submit_and_restart,
+        "remote": remote.over_tls,
         "overshoot": memory.overshoot,
         "packing": packing.undeclared_jobs,
         "arrays": arrays.send_large_array,

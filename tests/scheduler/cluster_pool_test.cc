@@ -96,6 +96,18 @@ TEST_F(ClusterPoolTest, AnOomRaisesTheNextRequestUpToTheLargest) {
   EXPECT_THAT(recovery_, HasSubstr("it needs more than 8 GiB"));
 }
 
+TEST_F(ClusterPoolTest, ThePodThatMakesAnEnvironmentAsksForNoGpu) {
+  AddGpus(/*shared=*/false);
+  Request request = OnGpu();
+  request.has_environment = true;
+  const JobId job = Submit(request);
+  EXPECT_EQ(running_.at(job).shares.size(), 1);
+  End(job, {.peak = MiB(10)});
+  EXPECT_EQ(running_.at(job).shares.size(), 2);
+  EXPECT_EQ(running_.at(job).attempt, 1);
+  EXPECT_EQ(Budget(job), GiB(4));
+}
+
 TEST_F(ClusterPoolTest, SimilarJobsAskForWhatWasMeasured) {
   End(Submit({.profile_key = "a"}), {.peak = MiB(1000)});
   EXPECT_EQ(Budget(Submit({.profile_key = "a"})), MiB(1232));

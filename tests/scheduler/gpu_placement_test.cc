@@ -41,6 +41,35 @@ TEST_F(GpuTest, FallbackTakesAJobThatNoGpuCould) {
   EXPECT_THAT(Of(job).placement, HasSubstr("It runs on the CPU: it asks for 9 GiB"));
 }
 
+TEST_F(GpuTest, AnEnvironmentIsMadeWithoutAGpuAndCostsNoAttempt) {
+  AddGpu("a", GiB(8));
+  const JobId holder = Submit(Capped(GiB(8)));
+  Request request = Capped(GiB(8));
+  request.has_environment = true;
+  const JobId job = Submit(request);
+  ASSERT_TRUE(Of(job).running);
+  EXPECT_THAT(Of(job).gpus, IsEmpty());
+  End(job);
+  EXPECT_FALSE(Of(job).running);
+  EXPECT_EQ(Of(job).ending, std::nullopt);
+  Finish(holder);
+  EXPECT_EQ(GpuOf(job), "a");
+  EXPECT_EQ(Of(job).attempts, 1);
+}
+
+TEST_F(GpuTest, AJobThatEndsWhileItsEnvironmentIsMadeNeverGetsAGpu) {
+  AddGpu("a", GiB(8));
+  Request request = Capped(GiB(8));
+  request.has_environment = true;
+  const JobId failing = Submit(request);
+  End(failing, {.cause = Cause::kMissingDependency});
+  EXPECT_EQ(Of(failing).ending, Ending::kFailed);
+  const JobId cancelled = Submit(request);
+  Apply(CancelRequested{cancelled});
+  End(cancelled);
+  EXPECT_EQ(Of(cancelled).ending, Ending::kCancelled);
+}
+
 TEST_F(GpuTest, AnIdleGpuComesFirstAndThenTheTightestFit) {
   AddGpu("a", GiB(16));
   AddGpu("b", GiB(16));

@@ -1,6 +1,7 @@
 """A job's end is posted to a URL, here that of a server on loopback."""
 
 import base64
+import subprocess
 
 import pytest
 
@@ -76,10 +77,11 @@ def test_a_busy_receiver_is_tried_again_and_one_that_refuses_or_redirects_is_not
         assert hook.posts.empty()
 
 
-def test_https_is_verified_and_a_login_is_sent(team, shed):
-    team.listen("--tls", "on", "--tls-name", "localhost")
-    certificate = team.home / "tls/certificate.pem"
-    with Hook(certificate, team.home / "tls/key.pem") as hook:
+def test_https_is_verified_and_a_login_is_sent(shed, tmp_path):
+    certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
+    request = "openssl req -x509 -noenc -newkey rsa:2048 -subj /CN=localhost"
+    subprocess.run([*request.split(), "-out", certificate, "-keyout", key], check=True)
+    with Hook(certificate, key) as hook:
         url = hook.url.replace("127.0.0.1", "ann:p%40ss@localhost")
         untrusting = run(shed, f"--notify={url}", "true")["id"]
         assert "verification failed" in notification_of(shed, untrusting)
