@@ -35,3 +35,6 @@ dependencies:
   - accelerate=1.13
   # Stock scripts that are killed and resumed.
   - lightning=2
+  # Opened through a forwarded port. It imports pkg_resources, which later setuptools lack.
+  - tensorboard=2.19
+  - setuptools=80

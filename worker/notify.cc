@@ -17,6 +17,7 @@
 #include "base/status_macros.h"
 #include "httplib.h"
 #include "nlohmann/json.hpp"
+#include "worker/assignment.h"
 
 namespace trainshed::worker {
 namespace {
@@ -92,6 +93,10 @@ std::string Post(const v1::Notification& notification, const WebAddress& address
 
 absl::Status Notify(const v1::Assignment& assignment) {
   signal(SIGPIPE, SIG_IGN);
+  if (const std::optional<Account> account = AccountOf(assignment);
+      account && !BecomeAccount(*account)) {
+    return ErrnoError("become", account->name);
+  }
   const v1::Notification& notification = assignment.notification();
   ASSIGN_OR_RETURN(const WebAddress address, ParseWebAddress(notification.url()));
   RETURN_IF_ERROR(MakeFolders(assignment.cache()));

@@ -14,6 +14,7 @@
 #include "base/rpc/time.h"
 #include "base/spool_layout.h"
 #include "base/status_macros.h"
+#include "worker/assignment.h"
 #include "worker/deliver.h"
 #include "worker/link/channel_bridge.h"
 #include "worker/link/log_shipper.h"
@@ -31,15 +32,6 @@ constexpr char kResultFile[] = "result";
 
 // With all on disk, a finished worker waits no longer for a server. The next sends one to deliver.
 constexpr absl::Duration kWaitToDeliver = absl::Seconds(2);
-
-std::optional<Account> AccountOf(const v1::Assignment& assignment) {
-  if (!assignment.has_account()) return std::nullopt;
-  const v1::Account& account = assignment.account();
-  return Account{account.name(),
-                 account.uid(),
-                 account.gid(),
-                 {account.groups().begin(), account.groups().end()}};
-}
 
 v1::AttemptResult PrepareAndRun(const AttemptContext& context) {
   absl::StatusOr<Prepared> prepared = Prepare(context);

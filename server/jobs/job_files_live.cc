@@ -29,7 +29,8 @@ bool Names(const std::string& pattern, const std::string& path) {
 
 // Without "./" before it, or a slash after it.
 std::string PlainPattern(const std::string& pattern) {
-  const std::string plain = (Path(pattern) / "").lexically_normal().parent_path();
+  std::string plain = Path(pattern).lexically_normal();
+  if (plain.size() > 1 && plain.ends_with('/')) plain.pop_back();
   return plain == "." ? "" : plain;
 }
 

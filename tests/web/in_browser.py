@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import shutil
 import ssl
 import sys
@@ -14,7 +15,7 @@ from selenium.webdriver.common.keys import Keys
 from visitor import Visitor, link_for
 
 from browser import chromium
-from harness import GIB, Gate, python, wait_until
+from harness import GIB, ROOT, Gate, python, wait_until
 from standins import GPU_JOB
 
 MARKUP = "<b id=injected>bold</b> & </pre>"
@@ -147,6 +148,28 @@ def test_devices_the_queue_and_a_job_that_recovers(page, shed, gpus, gate):
     page.wait_for("#diagnosis", "KeyError: 'label'")
     page.wait_for(".log", "Traceback")
     page.look("failed")
+
+
+def test_stock_trainers_show_their_loss_and_time_left(page, shed):
+    edits = {
+        "lightning": ("max_epochs=12", "max_epochs=1000"),
+        "transformers": ("max_steps=60", "max_steps=9000, logging_steps=2"),
+    }
+    for name, edit in edits.items():
+        source = (ROOT / f"tests/e2e/work/scripts/{name}_train.py").read_text()
+        source = source.replace("save_top_k=-1", "save_top_k=1").replace(*edit)
+        (shed.workdir / f"{name}_train.py").write_text(source)
+        flags = ["--upload", "--memory=2G", "--env=HF_HUB_OFFLINE=1", "--env=OMP_NUM_THREADS=1"]
+        job_id = shed.submit(f"--name={name}", *flags, sys.executable, f"{name}_train.py")
+        page.driver.get(link_for(shed, job_id))
+        page.wait_for("main", "Time left")
+        page.wait_for("#curves figcaption", "loss")
+        wait_until(lambda: max(page.each("#curves .curve", "node.getTotalLength()"), default=0) > 0)
+        page.look(name)
+    page.click(".brand")
+    standing = r"of [\d,]+, loss \d[^,]*, time left \d"
+    wait_until(lambda: len(re.findall(standing, page.text("#running"))) == len(edits))
+    page.look("progress")
 
 
 def test_names_and_logs_stay_text_and_the_log_is_live(page, shed, gate):

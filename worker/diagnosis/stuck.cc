@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 
 #include "absl/strings/str_cat.h"
 #include "re2/re2.h"
@@ -31,7 +32,13 @@ bool IsIn(const PythonProcess& process, std::string_view file) {
 }
 
 std::vector<StackFrame>::const_iterator UsersFrame(const PythonProcess& process) {
-  return std::ranges::find_if(MainFrames(process), IsUsersFile, &StackFrame::file);
+  const std::vector<StackFrame>& frames = MainFrames(process);
+  // Generated code is called <string>, and so is the line that starts a function's job or a kernel.
+  const auto in_file = std::ranges::find_if(frames, [](const StackFrame& frame) {
+    return IsUsersFile(frame.file) && !frame.file.starts_with('<');
+  });
+  if (in_file != frames.end() || IsIn(process, "/trainshed_bootstrap.py")) return in_file;
+  return std::ranges::find_if(frames, IsUsersFile, &StackFrame::file);
 }
 
 std::string LocationOf(const PythonProcess& process) {
@@ -91,7 +98,9 @@ Stuck FindStuck(const std::vector<PythonProcess>& processes) {
   const bool stands_out = suspects.size() == 1 || odd.loader_worker ||
                           company_of(&odd) < company_of(std::ranges::max(suspects, {}, company_of));
   std::string who = RoleOf(odd);
-  if (who.empty() && &odd != &processes.front()) who = absl::StrCat("process ", odd.pid);
+  const auto first = std::ranges::find_if(
+      processes, [](const PythonProcess& process) { return !LocationOf(process).empty(); });
+  if (who.empty() && &odd != std::to_address(first)) who = absl::StrCat("process ", odd.pid);
   return {stands_out && processes.size() > 1 ? who : "", LocationOf(odd)};
 }
 

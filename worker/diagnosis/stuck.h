@@ -35,7 +35,8 @@ struct PythonProcess {
 std::string RoleOf(const PythonProcess& process);
 
 struct Stuck {
-  // Its role, or "process 123". Empty if no one process stands out, or it is the job's first.
+  // Its role, or "process 123". Empty if no one process stands out, or it is the first
+  // that runs the user's code.
   std::string who;
   // The deepest line of the user's own code. May be empty.
   std::string location;

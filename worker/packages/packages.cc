@@ -9,10 +9,12 @@
 #include <utility>
 #include <vector>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/digest.h"
 #include "base/home.h"
@@ -162,8 +164,23 @@ class EnvironmentMaker {
       command.emplace_back("--frozen");
       return Run(std::move(command), "UV_PROJECT_ENVIRONMENT");
     }
-    command.insert(command.end(),
-                   {"--active", "--script", workspace_.workdir / packages_.project()});
+    const Path script = workspace_.workdir / packages_.project();
+    ASSIGN_OR_RETURN(const std::string text, ReadFile(script));
+    // uv finds no header behind a byte order mark, which Python allows. So it gets a copy without
+    // one, in the same folder, since the header may name neighbours.
+    std::string_view unmarked = text;
+    const bool is_marked = absl::ConsumePrefix(&unmarked, "\xEF\xBB\xBF");
+    const Path copy = script.parent_path() / (".trainshed-" + script.filename().native());
+    const Path copy_of_lock = copy.native() + ".lock";
+    const absl::Cleanup remove_copies = [&] {
+      for (const Path& path : {copy, copy_of_lock}) unlink(path.c_str());
+    };
+    if (is_marked) {
+      RETURN_IF_ERROR(WriteFile(copy, unmarked));
+      if (const absl::StatusOr<std::string> lock = ReadFile(script.native() + ".lock"); lock.ok())
+        RETURN_IF_ERROR(WriteFile(copy_of_lock, *lock));
+    }
+    command.insert(command.end(), {"--active", "--script", is_marked ? copy : script});
     return Run(std::move(command), "VIRTUAL_ENV");
   }
 

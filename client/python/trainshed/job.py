@@ -367,7 +367,8 @@ class Job(Generic[T]):
                 try:
                     paths.append(listing.copy(file, folder, path))
                 except ServerError as error:
-                    if unfinished is None or error.code != "DATA_LOSS":
+                    # A stored file has a digest, and waiting would not mend it.
+                    if unfinished is None or error.code != "DATA_LOSS" or file.entry.digest:
                         raise
                     unfinished[file.entry.path] = str(error)
                 else:

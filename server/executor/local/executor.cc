@@ -123,13 +123,14 @@ class LocalExecutor final : public Executor {
     v1::Assignment assignment;
     assignment.set_cache(options_.layout.cache(owner).native());
     *assignment.mutable_notification() = notification;
-    if (place.account) RETURN_IF_ERROR(Accounts::MakeFolderFor(*place.account, assignment.cache()));
+    if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
     ASSIGN_OR_RETURN(const Fd nowhere, OpenFile("/dev/null", O_WRONLY));
     // In a variable, since every user of the machine can read a command's arguments.
     const std::string variable = absl::StrCat(spool::kNotifyVariable, "=",
                                               absl::Base64Escape(assignment.SerializeAsString()));
+    // It takes on the account by itself, which need not be able to read its libraries.
     return SpawnAs({options_.worker_program, spool::kNotifyFlag}, {variable}, nowhere.get(),
-                   place.account)
+                   std::nullopt)
         .status();
   }
 

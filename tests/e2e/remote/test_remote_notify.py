@@ -23,10 +23,10 @@ def notification_of(shed, job):
 
 
 def test_the_end_and_its_cause_are_posted_as_text_and_the_url_is_never_shown(shed, me, hook):
-    flags = (f"--notify={hook.url}/{SECRET}?a=%20b", "--name=<!channel> & co")
+    flags = (f"--notify={hook.url}/{SECRET}%2F?z=1&a=%26", "--name=<!channel> & co")
     job = shed.wait(me.submit(*flags, *python("{}['label']")))
     path, headers, body = hook.next_post()
-    assert path == f"/{SECRET}?a=%20b"
+    assert path == f"/{SECRET}%2F?z=1&a=%26"
     assert body["message"] == f"Job 1 (<!channel> & co) failed with user_error: {job['summary']}"
     assert "KeyError" in body["message"]
     assert body["text"].startswith("Job 1 (&lt;!channel&gt; &amp; co) failed")

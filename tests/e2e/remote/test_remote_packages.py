@@ -128,6 +128,7 @@ def test_a_scripts_header_gives_an_upload_its_whole_environment(shed, start, lin
     result = shed.cli("run", "--upload", "python", "train.py")
     assert result.stdout == b"1.0 True\n"
     assert b"comes from train.py's header" in result.stderr
+    assert shed.cli("ls", "1").stdout == b""
 
 
 def test_a_header_changes_nothing_in_place_or_with_a_chosen_python(shed):

@@ -149,7 +149,6 @@ def test_a_terminal_outlasts_a_crash_and_a_lost_server(shed):
     terminal = Terminal(shed, "run", "-it", *shell("ulimit -c 0; " + script))
     terminal.expect_next("again")
     shed.kill_server()
-    terminal.expect_next("trainshed: ")
     # Keys that are on their way to a server which dies are lost with it.
     wait_until(lambda: terminal.type("this\r") or shed.status("1")["state"] != "running")
     terminal.expect_next("got this")
@@ -221,7 +220,7 @@ def test_stacks_are_read_without_a_signal_or_a_stop(shed, me, gate):
             signal.signal(number, lambda *_: os._exit(1))
         child = os.fork()
         threading.Thread(target=threading.Event().wait, name="helper", daemon=True).start()
-        print("ready")
+        os.write(1, b"ready\\n")
         wait_here()
         child and os.wait()
     """

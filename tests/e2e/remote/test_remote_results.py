@@ -74,10 +74,13 @@ def test_what_one_reader_spoils_is_whole_for_the_next(shed):
     assert fetched(shed, prep) == {"train": "rows"}
 
 
-def test_a_job_whose_input_failed_never_runs(shed, me):
-    prep = run(shed, "--upload", "false")["id"]
-    reader = shed.wait(me.submit(f"--input={prep}:data", "true"))
+def test_a_job_whose_input_failed_never_runs(shed, me, gate):
+    prep = shed.submit("--upload", *shell(f"cat {gate}; false"))
+    early = me.submit(f"--input={prep}:data", "true")
+    gate.open()
+    reader = shed.wait(early)
     assert (reader["state"], reader["attempts"]) == ("cancelled", [])
+    assert "could never start" in me.refused("submit", f"--input={prep}:data", "true")
 
 
 @pytest.mark.parametrize(
@@ -102,7 +105,7 @@ def test_results_are_kept_for_as_long_as_a_reader_needs_them(shed, gate, tmp_pat
     reader = shed.submit(f"--after={first}", f"--input={prep}:data", "cat", "data/train")
     gate.open()
     assert fetched(shed, shed.wait(prep)["id"]) == {"train": "rows"}
-    assert f"job {reader}" in shed.cli("remove", "--force", prep, check=False).stderr.decode()
+    assert f"job {reader}" in shed.cli("remove", prep, check=False).stderr.decode()
     # This one ended later, so retention has had its turn at the other.
     bystander = shed.submit("true")
     wait_until(lambda: bystander not in [job["id"] for job in shed.json("list")])

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from harness import TIMEOUT
+from webhook import Hook
 from trainshed.options import describe_flags
 
 ACCEPTED = [
@@ -37,6 +38,10 @@ ACCEPTED = [
     "--upload",
     "--mount ./data:./inputs/",
     "--mount /usr:a --mount /usr/bin:b/c",
+    "--input 1:./earlier/ --mount /usr:a --input 1:b/c",
+    "--pip 'absent>=1' --pip=other --env UV_OFFLINE=1",
+    "--requirements ./data/../train.py --env UV_OFFLINE=1",
+    "--notify HOOK/path",
 ]
 REFUSED = [
     "--memory 0",
@@ -68,6 +73,11 @@ REFUSED = [
     "--workdir nowhere",
     "--memroy 1G",
     "--name --upload",
+    "--input 1",
+    "--input 99:data",
+    "--pip ''",
+    "--requirements nowhere.txt",
+    "--notify localhost/hook",
 ]
 
 
@@ -79,12 +89,14 @@ def submit_with_both(user):
     user.cli("run", "--", "true")
 
     def submit(flags):
+        flags = flags.replace("HOOK", hook.url)
         words = ["submit", f"--idempotency-key=for {flags}", *shlex.split(flags), "--", "true"]
         options = {"cwd": user.workdir, "env": user.env, "capture_output": True, "timeout": TIMEOUT}
         ours = subprocess.run([sys.executable, "-m", "trainshed", *words], check=False, **options)
         return user.cli(*words, check=False), ours
 
-    return submit
+    with Hook() as hook:
+        yield submit
 
 
 def test_the_table_has_every_flag():

@@ -43,6 +43,17 @@ TEST(FindStuckTest, NobodyIsBlamedWhenAllAreAlike) {
   EXPECT_EQ(FindStuck({{.pid = 1, .problem = "not allowed"}}).location, "");
 }
 
+TEST(FindStuckTest, GeneratedCodeAndOurOwnLauncherAreNotTheUsers) {
+  const PythonThread launcher = {
+      .frames = {{"/job/.trainshed/site-packages/trainshed_bootstrap.py", 9, "main"},
+                 {"<string>", 1, "<module>"}}};
+  PythonProcess kernel = StandingAt(2, 12);
+  kernel.threads[0].frames.insert(kernel.threads[0].frames.begin(), {"<string>", 3, "__init__"});
+  const Stuck stuck = FindStuck({{.pid = 1, .threads = {launcher}}, kernel});
+  EXPECT_EQ(stuck.who, "");
+  EXPECT_EQ(stuck.location, "/home/ann/train.py:12");
+}
+
 TEST(FindStuckTest, ALoaderWorkerOnlyIfItIsWaitedFor) {
   PythonProcess idle = StandingAt(2, 30, {"utils/data/_utils/worker.py"});
   idle.loader_worker = 0;
