@@ -73,7 +73,7 @@ class _Echo:
 
 
 def _keystroke(shed: Shed) -> Result:
-    job = shed.submit("--", "sleep", "infinity", stdin=subprocess.DEVNULL)
+    job = shed.submit("--", "sleep", "infinity")
     shed.wait_for(job, lambda status: status["state"] == "running")
     echoes = [_Echo(*ECHO), _Echo(shed.program, "exec", "-it", job, "--", *ECHO, env=shed.env)]
     pairs = [[echo.time_key() for echo in echoes] for _ in range(KEYSTROKES)]
@@ -114,8 +114,13 @@ def _tiny_files(shed: Shed) -> Result:
 
 
 def over_tls() -> list[Result]:
-    with fresh_server("--listen=127.0.0.1:0", "--tls=on") as operator:
-        added = operator.cli("user", "add", "ann", "--account=nobody").stdout.decode()
+    # A server that is root would need a Unix account for its user.
+    unprivileged = ["unshare", "--map-user=1000", "--map-group=1000"] if os.geteuid() == 0 else []
+    with fresh_server() as operator:
+        operator.cli("server", "stop")
+        start = [str(operator.program), "server", "start", "--listen=127.0.0.1:0", "--tls=on"]
+        subprocess.run([*unprivileged, *start], env=operator.env, capture_output=True, check=True)
+        added = operator.cli("user", "add", "ann").stdout.decode()
         ann = Shed(operator.workdir / "ann")
         ann.cli(*shlex.split(added)[1:])
         return [_cached_environment(ann), _keystroke(ann), _tiny_files(ann)]

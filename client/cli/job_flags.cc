@@ -200,7 +200,7 @@ absl::Status ApplyRequirements(std::string_view value, JobRequest& request) {
     return Refuse(value, "is larger than 1 MiB");
   }
   v1::RequirementsFile& file = *request.spec.mutable_packages()->add_requirements();
-  file.set_path(path.lexically_relative(here).native());
+  file.set_path(path.lexically_normal().lexically_relative(here).native());
   ASSIGN_OR_RETURN(*file.mutable_content(), ReadFile(path));
   return absl::OkStatus();
 }

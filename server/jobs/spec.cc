@@ -355,6 +355,7 @@ bool IsSameRequest(v1::JobSpec a, v1::JobSpec b) {
     spec->clear_checkout();
     spec->clear_piped_input();
     spec->clear_default_python();
+    std::ranges::sort(*spec->mutable_mounts(), {}, &v1::Mount::name);
     if (spec->has_terminal()) spec->mutable_terminal()->Clear();
     if (!AsksForPackages(*spec)) spec->clear_packages();
     if (spec->has_packages()) spec->mutable_packages()->clear_project();

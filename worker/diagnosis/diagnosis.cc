@@ -127,6 +127,15 @@ class Inquiry {
     return text;
   }
 
+  // What a process prints of its own stack says more, such as a cell's name. But among several it
+  // may be that of one which only waits.
+  std::string HungLocation() const {
+    std::string dumped = DumpedLocation(output_);
+    const Stuck& stuck = ending_.stuck;
+    const bool trusts_dump = stuck.location.empty() || (stuck.who.empty() && !dumped.empty());
+    return trusts_dump ? dumped : stuck.location;
+  }
+
   std::optional<Verdict> FromIntervention() const {
     switch (ending_.intervention) {
       case Intervention::kNone:
@@ -146,8 +155,7 @@ class Inquiry {
                                     ending_.stuck.who.empty()
                                         ? ""
                                         : absl::StrCat(": ", ending_.stuck.who, " is stuck")),
-            .location =
-                ending_.stuck.location.empty() ? DumpedLocation(output_) : ending_.stuck.location};
+            .location = HungLocation()};
       case Intervention::kTimeout:
         return Verdict{Cause::kTimeout, absl::StrCat("The job reached its time limit of ",
                                                      trainshed::FormatDuration(ending_.limit))};

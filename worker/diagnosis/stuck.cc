@@ -43,7 +43,9 @@ std::vector<StackFrame>::const_iterator UsersFrame(const PythonProcess& process)
 
 std::string LocationOf(const PythonProcess& process) {
   const auto frame = UsersFrame(process);
-  return frame == MainFrames(process).end() ? "" : absl::StrCat(frame->file, ":", frame->line);
+  if (frame == MainFrames(process).end()) return "";
+  // Some jumps belong to no line.
+  return frame->line > 0 ? absl::StrCat(frame->file, ":", frame->line) : frame->file;
 }
 
 Suspicion Judge(const PythonProcess& process, const std::vector<PythonProcess>& all) {
