@@ -18,22 +18,13 @@
 #include "httplib.h"
 #include "nlohmann/json.hpp"
 #include "worker/assignment.h"
+#include "worker/authorities.h"
 
 namespace trainshed::worker {
 namespace {
 
 constexpr int kMostPosts = 8;
 constexpr time_t kSecondsToAnswer = 20;
-
-std::string TrustedFile(const v1::Notification& notification) {
-  if (!notification.trusted_file().empty()) return notification.trusted_file();
-  // Our own OpenSSL looks only where it was built. These are Debian's, Red Hat's and SUSE's.
-  for (const char* path : {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt",
-                           "/etc/ssl/ca-bundle.pem"}) {
-    if (Exists(path)) return path;
-  }
-  return "";
-}
 
 // Slack shows "text", in which these three characters would be markup. ntfy shows what the
 // template in the headers picks out.
@@ -56,7 +47,8 @@ httplib::Request RequestFor(const v1::Notification& notification, const WebAddre
 std::string Post(const v1::Notification& notification, const WebAddress& address) {
   httplib::Client client(address.origin);
   client.set_path_encode(false);
-  client.set_ca_cert_path(TrustedFile(notification));
+  const std::string& trusted = notification.trusted_file();
+  client.set_ca_cert_path(trusted.empty() ? SystemAuthorities() : trusted);
   client.set_connection_timeout(kSecondsToAnswer);
   client.set_max_timeout(std::chrono::seconds(2 * kSecondsToAnswer));
   if (!address.login.empty()) {

@@ -23,6 +23,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "re2/re2.h"
+#include "worker/authorities.h"
 #include "worker/packages/recipe.h"
 #include "worker/packages/uv_failure.h"
 #include "worker/process/copy_paths.h"
@@ -62,8 +63,9 @@ Variables VariablesForUv(const v1::JobSpec& spec, const CacheLayout& cache, Vari
   variables["UV_NO_PROGRESS"] = variables["UV_NO_WRAP"] = variables["NO_COLOR"] = "1";
   variables.try_emplace("UV_PYTHON_INSTALL_DIR", cache.pythons());
   variables.try_emplace("UV_PYTHON_PREFERENCE", "system");
-  // A lab's own index or proxy often has a certificate that only its machines trust.
-  variables.try_emplace("UV_SYSTEM_CERTS", "1");
+  // A lab's own index or proxy often has a certificate that only its machines trust. Where
+  // the system trusts nobody, uv has a list of its own.
+  if (!SystemAuthorities().empty()) variables.try_emplace("UV_SYSTEM_CERTS", "1");
   return variables;
 }
 
