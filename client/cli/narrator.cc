@@ -71,7 +71,9 @@ void Narrator::ReportAttemptsBelow(int number) {
 
 void Narrator::ReportWaiting() {
   if (job_.wait_reason().empty()) {
-    if (!shown_wait_.empty() && job_.state() == v1::JOB_STATE_RUNNING) {
+    // An attempt that fails while it is prepared goes straight on to delivering.
+    if (!shown_wait_.empty() && job_.state() == v1::JOB_STATE_RUNNING &&
+        job_.attempts().rbegin()->phase() != v1::PHASE_DELIVERING) {
       console_.Say(absl::StrCat("job ", job_.id(), ": running"));
     }
     shown_wait_.clear();

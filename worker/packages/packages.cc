@@ -17,6 +17,7 @@
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
 #include "base/digest.h"
+#include "base/file_copy.h"
 #include "base/home.h"
 #include "base/rpc/results.h"
 #include "base/spawn.h"
@@ -77,6 +78,19 @@ std::string VersionOfEnvironment(const Path& folder) {
   return version;
 }
 
+Path PackagesOfEnvironment(const Path& folder) {
+  return folder / "lib" / ("python" + VersionOfEnvironment(folder)) / "site-packages";
+}
+
+// Whether a job has installed or removed something there, as root can whatever the modes say.
+bool WasChangedByJob(const Path& environment) {
+  struct stat mark{};
+  struct stat packages{};
+  return stat((environment / CacheLayout::kWholeMark).c_str(), &mark) == 0 &&
+         stat(PackagesOfEnvironment(environment).c_str(), &packages) == 0 &&
+         Nanoseconds(packages.st_mtim) > Nanoseconds(mark.st_mtim);
+}
+
 // Runs uv. A step that ends the attempt gives ABORTED, and leaves its result in `failure`.
 class EnvironmentMaker {
  public:
@@ -94,7 +108,9 @@ class EnvironmentMaker {
   // Leaves the environment in the outcome, unless there is no Python of `version`. That may be
   // empty.
   absl::Status Obtain(const std::string& recipe, const std::string& version) {
-    const std::string key = Digest(recipe + version).substr(0, kKeyLength);
+    std::string key = Digest(recipe + version).substr(0, kKeyLength);
+    // The job that changed one may still run in it, so it is left for the cache to drop.
+    while (WasChangedByJob(workspace_.cache.environment(key))) key = Digest(key).substr(0, kKeyLength);
     ASSIGN_OR_RETURN(CacheEntry entry, CacheEntry::Hold(workspace_.cache.environment(key), chore_));
     folder_ = entry.folder();
     if (!IsWhole()) {
@@ -216,9 +232,9 @@ class EnvironmentMaker {
   }
 
   absl::Status Seal() {
-    // So that a `pip install` in one job does not change what later jobs get.
-    const Path packages =
-        folder_ / "lib" / ("python" + VersionOfEnvironment(folder_)) / "site-packages";
+    // So that a `pip install` in one job does not change what others get.
+    const Path packages = PackagesOfEnvironment(folder_);
+    RETURN_IF_ERROR(MakeFolders(packages / "__pycache__"));
     chmod(packages.c_str(), S_IRUSR | S_IXUSR);
     // One call, where a sync of each of its many files would take minutes.
     ASSIGN_OR_RETURN(const Fd folder, OpenFile(folder_, O_RDONLY | O_DIRECTORY));

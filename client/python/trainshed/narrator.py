@@ -58,7 +58,9 @@ class Narrator:
         # At the very start of an attempt's log, the chunks can only be the end of an earlier one.
         self._report_attempts_below(job, position.attempt - (position.offset == 0))
         if not job.wait_reason:
-            if self._shown_wait and job.state == "running":
+            # An attempt that fails while it is prepared goes straight on to delivering.
+            runs = job.state == "running" and job.attempts[-1].phase != "delivering"
+            if self._shown_wait and runs:
                 self._console.say(f"job {job.id}: running")
             self._shown_wait = ""
         for chunk in update.chunks:

@@ -94,6 +94,16 @@ def test_a_list_works_as_people_save_it(me, saved):
     assert me.cli("run", "--requirements", "my list.txt", *SHOW).stdout == b"1.0\n"
 
 
+def test_what_one_job_installs_is_not_there_for_the_next(shed, index):
+    wheel = index.add("stray")
+    install = f"chmod u+w $VIRTUAL_ENV/lib/*/site-packages; pip install --no-index {wheel}; stray"
+    assert shed.cli("run", "--pip=alpha", "sh", "-c", install).stdout.endswith(b"\n1.0\n")
+    for _ in range(2):
+        later = run(shed, "--pip=alpha", "python", "-c", "import alpha, stray")
+        assert "no module named stray" in later["summary"]
+    assert len(environments(shed)) == 2
+
+
 def test_a_queued_job_installs_the_list_that_it_was_submitted_with(shed, gate):
     write(shed.workdir, {"list.txt": "alpha==1.0"})
     job = shed.submit("--after", shed.submit(*gate.command), "--requirements=list.txt", *SHOW)
