@@ -122,8 +122,8 @@ TEST_F(EventFileTest, AnImageOrADamagedEventIsPassedOver) {
 }
 
 TEST_F(EventFileTest, ALengthThatLiesReadsNothing) {
-  for (const uint64_t length : {~uint64_t{0}, uint64_t{1} << 63, (uint64_t{1} << 63) - 1,
-                                uint64_t{1} << 40}) {
+  for (const uint64_t length :
+       {~uint64_t{0}, uint64_t{1} << 63, (uint64_t{1} << 63) - 1, uint64_t{1} << 40}) {
     EXPECT_THAT(ScalarsIn(Checked(BytesOf(length)) + Checked(Scalar(1, "loss", 1))), IsEmpty());
   }
 }

@@ -110,7 +110,8 @@ class EnvironmentMaker {
   absl::Status Obtain(const std::string& recipe, const std::string& version) {
     std::string key = Digest(recipe + version).substr(0, kKeyLength);
     // The job that changed one may still run in it, so it is left for the cache to drop.
-    while (WasChangedByJob(workspace_.cache.environment(key))) key = Digest(key).substr(0, kKeyLength);
+    while (WasChangedByJob(workspace_.cache.environment(key)))
+      key = Digest(key).substr(0, kKeyLength);
     ASSIGN_OR_RETURN(CacheEntry entry, CacheEntry::Hold(workspace_.cache.environment(key), chore_));
     folder_ = entry.folder();
     if (!IsWhole()) {

@@ -89,7 +89,7 @@ void ProgressWatch::AddReport(std::string_view line, bool own) {
     if (std::optional<int64_t>* count = CountNamed(name, reported_)) {
       if (std::abs(*number) < kLargestCount) *count = static_cast<int64_t>(*number);
     } else if (const std::string clean = Printable(name, kLongestMetricName);
-               Note(clean, *number) && !own) {
+               Note(clean, *number) && !own && MayDraw(clean, /*from_events=*/false)) {
       unsent_[clean] = *number;
     }
   }
@@ -124,7 +124,7 @@ bool ProgressWatch::Update(absl::Time now, Sink sink, bool last) {
   for (const auto& [name, value] : std::exchange(unsent_, {}))
     absl::StrAppend(&line, Member(name, value), ",");
   line.pop_back();
-  if (!progress_.reported() && !events_have_loss_) sink(absl::StrCat("{", line, "}\n"));
+  if (!progress_.reported()) sink(absl::StrCat("{", line, "}\n"));
   return has_more;
 }
 
@@ -134,7 +134,7 @@ void ProgressWatch::ReadOutput(absl::Time now) {
       // What the job reports is more exact than what it prints.
       const std::string clean = Printable(name, kLongestMetricName);
       if (Standing unused; CountNamed(clean, unused) != nullptr || progress_.reported()) continue;
-      if (Note(clean, value)) unsent_[clean] = value;
+      if (Note(clean, value) && MayDraw(clean, /*from_events=*/false)) unsent_[clean] = value;
     }
   };
   // Bars go to standard error, and what is printed beside them is about their latest step.
@@ -164,9 +164,8 @@ bool ProgressWatch::ReadEvents(Sink sink) {
       if (Standing unused; CountNamed(name, unused) != nullptr) return;
       if (!by_epoch && !validates) event_step_ = step;
       if (!Note(name, value) || progress_.reported()) return;
-      events_have_loss_ = events_have_loss_ || (IsTrainingLoss(name) && !by_epoch);
       // A bar draws the same curves in more detail.
-      if (by_epoch && bars_.standing().step) return;
+      if ((by_epoch && bars_.standing().step) || !MayDraw(name, /*from_events=*/true)) return;
       sink(absl::StrCat(by_epoch ? R"({"epoch":)" : R"({"step":)", step, ",", Member(name, value),
                         "}\n"));
     });
@@ -184,6 +183,10 @@ bool ProgressWatch::Note(const std::string& name, double value) {
   metric.set_name(name);
   metric.set_value(value);
   return true;
+}
+
+bool ProgressWatch::MayDraw(const std::string& name, bool from_events) {
+  return from_events_.try_emplace(name, from_events).first->second == from_events;
 }
 
 // The first source that says how much is left, or else the first that says anything.

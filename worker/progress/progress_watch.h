@@ -48,6 +48,8 @@ class ProgressWatch {
   bool ReadEvents(Sink sink);
   // False if there are too many names already.
   bool Note(const std::string& name, double value);
+  // A curve stays with the source that began it, as event files may be minutes behind a bar.
+  bool MayDraw(const std::string& name, bool from_events);
   Standing Choose() const;
   void Describe(const Standing& standing, absl::Time now);
 
@@ -57,7 +59,8 @@ class ProgressWatch {
   Standing reported_;
   std::vector<EventFile> event_files_;
   std::optional<int64_t> event_step_;
-  bool events_have_loss_ = false;
+  // For each name that has a curve, whether that comes from event files.
+  std::map<std::string, bool> from_events_;
   std::string loss_name_;
   // What the bars and the callback have shown since the last line was made of that.
   std::map<std::string, double> unsent_;

@@ -237,4 +237,6 @@ def test_python_works_where_there_is_only_python3(shed, tmp_path):
     (tmp_path / "bin/python3").symlink_to(sys.executable)
     path = f"--env=PATH={tmp_path}/bin"
     assert shed.cli("run", path, "python", "-c", "print(1)").stdout == b"1\n"
-    assert shed.cli("run", path, "--upload", "/bin/sh", "-c", "python -c 'print(2)'").stdout == b"2\n"
+    assert (
+        shed.cli("run", path, "--upload", "/bin/sh", "-c", "python -c 'print(2)'").stdout == b"2\n"
+    )

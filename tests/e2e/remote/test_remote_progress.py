@@ -59,7 +59,9 @@ def test_keras_bars_and_tensorflows_event_files_are_read(shed):
     counts = [progress[name] for name in ("epoch", "total_epochs", "step", "total_steps")]
     assert counts == [3, 3, 10, 10]
     metrics = {metric["name"]: metric["value"] for metric in progress["metrics"]}
-    assert metrics["val_loss"] == pytest.approx(float((shed.workdir / "last").read_text()), abs=1e-4)
+    assert metrics["val_loss"] == pytest.approx(
+        float((shed.workdir / "last").read_text()), abs=1e-4
+    )
     assert progress["loss"] == metrics["loss"]
 
 

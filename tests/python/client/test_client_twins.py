@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from harness import TIMEOUT
-from webhook import Hook
 from trainshed.options import describe_flags
+from webhook import Hook
 
 ACCEPTED = [
     "",

@@ -9,7 +9,7 @@ from html.parser import HTMLParser
 import pytest
 from jupyter_client.manager import start_new_kernel
 
-from harness import TIMEOUT
+from harness import TIMEOUT, wait_until
 from scripts import python_command
 from trainshed.view import LiveView
 from trainshed.view.card import render_html
@@ -52,6 +52,32 @@ def test_a_long_curve_keeps_its_shape_in_few_points():
 def test_a_retry_redraws_the_curve_from_its_checkpoint():
     reports = [{"epoch": n, "loss": 1} for n in range(5)] + [{"epoch": 2, "loss": 7}]
     assert progress_of(*reports).curves["loss"].points() == [(0, 1), (1, 1), (2, 7)]
+
+
+def test_a_curve_that_is_behind_leaves_the_others_whole():
+    progress = progress_of(
+        {"step": 1, "loss": 3}, {"step": 9, "loss": 2}, {"step": 1, "train/loss": 3}
+    )
+    assert (progress.curves["loss"].points(), progress.span) == ([(1, 3), (9, 2)], (1, 9))
+
+
+def test_a_script_with_a_bar_and_an_event_file_shows_its_latest_loss_and_time_left(client, gate):
+    source = f"""
+        import time, tqdm
+        from tensorboard.summary import Writer
+        writer = Writer("runs")
+        for step in (bar := tqdm.trange(1000, mininterval=0)):
+            bar.set_postfix(loss=100 - step)
+            writer.add_scalar("train/loss", 100 - step, step)
+            writer.flush()
+            time.sleep(0.03)
+            if step == 40:
+                open({str(gate)!r}).read()
+    """
+    job = client.submit(python_command(source))
+    wait_until(lambda: progress_of(*job.metrics()).latest == {"loss": 60, "train/loss": 60})
+    shown = r"step 40 of 1,000, \d[^<]* left"
+    wait_until(lambda: re.search(shown, LiveView(job).bundle()["text/html"]))
 
 
 def test_any_text_or_number_from_a_job_stays_harmless(client):

@@ -42,8 +42,13 @@ class Curve:
     def __init__(self) -> None:
         self._buckets: list[_Bucket] = []
         self._reports_per_point = 1
+        self.last_x = -math.inf
 
     def add(self, x: float, y: float) -> None:
+        # A retry goes back to its checkpoint, and what came after that no longer counts.
+        while x < self.last_x and self._buckets and self._buckets[-1].first_x >= x:
+            self._buckets.pop()
+        self.last_x = x
         point = _Bucket(x, x, y)
         if self._buckets and self._buckets[-1].count < self._reports_per_point:
             self._buckets[-1].absorb(point)
@@ -54,10 +59,6 @@ class Curve:
             del self._buckets[1::2]
             self._reports_per_point *= 2
         self._buckets.append(point)
-
-    def forget_from(self, x: float) -> None:
-        while self._buckets and self._buckets[-1].first_x >= x:
-            self._buckets.pop()
 
     def points(self) -> list[tuple[float, float]]:
         return [(bucket.x, bucket.y) for bucket in self._buckets]
@@ -94,14 +95,11 @@ class Progress:
         self.axis = self.axis or next((c for c in _COUNTERS if c in self.counts), "report")
         self._reports += 1
         x = self.counts.get(self.axis, self._reports)
-        # A retry goes back to its checkpoint, and what came after that no longer counts.
-        if x < self.span[1]:
-            for curve in self.curves.values():
-                curve.forget_from(x)
-        self.span = (min(self.span[0], x), x)
         for name, loss in losses.items():
             if name in self.curves or len(self.curves) < _MAX_CURVES:
                 self.curves.setdefault(name, Curve()).add(x, loss)
+        # One curve may be behind another, as an event file is behind a bar.
+        self.span = (min(self.span[0], x), max(curve.last_x for curve in self.curves.values()))
 
     def fraction(self) -> float | None:
         """How much is done, if the job has said how much there is."""
