@@ -1,6 +1,6 @@
 version: v2
 lint:
   use: [STANDARD]
-  ignore: [grpc]  # Its names are not ours to choose.
+  ignore: [grpc, tensorboard]  # Their layouts are not ours to choose.
 breaking:
   use: [FILE]

@@ -24,7 +24,7 @@ class Index:
         shed.env.update(self.variables(self.folder))
 
     def add(self, name, version="1.0", source="", needs=()):
-        """A wheel with one module, which has VERSION, and a program of its name that prints that."""
+        """A wheel with one module, which has VERSION, and a program that prints that."""
         info = f"{name}-{version}.dist-info"
         files = {
             f"{name}.py": f"VERSION = {version!r}\ndef main(): print(VERSION)\n{source}",

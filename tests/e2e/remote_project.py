@@ -56,8 +56,8 @@ CURVE = "data/plugin/scalars/scalars?run=.&tag=train/loss"
 def work_through_a_project(user, disturb, prefix=(), client=None):
     """The server's Python has PyTorch, and its index has PACKAGE.
 
-    `disturb` breaks the user's connection for a while. `prefix` goes before a command that is to run
-    on the user's network. `client` is the same user with the client that is to do the work.
+    `disturb` breaks the user's connection for a while. `prefix` goes before a command that is to
+    run on the user's network. `client` is the same user with the client that is to do the work.
     """
     import torch
 

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from harness import TIMEOUT, python, wait_until
+from harness import python, wait_until
 from terminal import COLUMNS, Terminal
 
 SAVES_ON_SIGTERM = """

@@ -89,7 +89,7 @@ class EventFileTest : public ScratchFolderTest {
     }
   }
 
-  std::mt19937_64 random_{16};
+  std::mt19937_64 random_{static_cast<uint64_t>(GTEST_FLAG_GET(random_seed))};
 };
 
 TEST_F(EventFileTest, AScalarComesOnceAndOnlyWhenItsRecordIsWhole) {

@@ -107,7 +107,7 @@ TEST_F(ProgressTest, AnyOutputGivesJsonAndATimeThatCanBeShown) {
       Bar("Epoch 1/999999999", 1, 100, ", loss=nan, \"a=-inf"), "Epoch 3/10\n",
       "\r 9%|#| 1/999999999999999 [99999999999<99:99:99:99, x=1e999]",
       "1/5 ━━ 1s 5ms/step - loss: 0.7\n", "{'loss': '0.5', 'epoch': 1}\n"};
-  std::mt19937_64 random(16);
+  std::mt19937_64 random(GTEST_FLAG_GET(random_seed));
   for (int round = 0; round < 20'000; ++round) {
     std::string text = samples[random() % samples.size()];
     for (uint64_t count = random() % 3; count > 0; --count) {

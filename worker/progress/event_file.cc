@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <bit>
-#include <cstring>
 #include <optional>
 #include <string>
 
@@ -25,7 +24,7 @@ constexpr int kDoubleType = 2;
 template <typename Number>
 Number NumberIn(std::string_view bytes) {
   Number number{};
-  std::memcpy(&number, bytes.data(), sizeof number);
+  bytes.copy(reinterpret_cast<char*>(&number), sizeof number);
   return number;
 }
 

@@ -182,8 +182,8 @@ class Client:
         """Runs a module as `python -m` would, in a Python that is given this package.
 
         `files` appear in TRAINSHED_INPUT_DIR. With `same_python` the job's Python must have this
-        one's version, as pickled code needs. It `needs` those packages too, if it gets an environment
-        of its own. The other keywords are the JobSpec's fields.
+        one's version, as pickled code needs. It `needs` those packages too, if it gets an
+        environment of its own. The other keywords are the JobSpec's fields.
         """
         values = read_options(options)
         version = launcher.THIS_VERSION if same_python else ANY_VERSION

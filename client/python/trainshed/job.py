@@ -168,7 +168,7 @@ class Job(Generic[T]):
         return decode_path(job.spec.checkout.diff)
 
     def metrics(self, attempt: int = 0) -> list[dict[str, Any]]:
-        """What the job has reported so far, or else has shown TensorBoard or a bar, oldest first."""
+        """What the job has reported, or else has shown TensorBoard or a bar, oldest first."""
         return [parse_metrics(line) for line in self._read_log(["metrics"], attempt).splitlines()]
 
     def _read_log(self, streams: Sequence[Stream], attempt: int, tail: int | None = None) -> bytes:
@@ -227,8 +227,8 @@ class Job(Generic[T]):
         """Waits until the job, or the given attempt of it, listens on its TRAINSHED_CHANNEL."""
         return self.channel(attempt).open()
 
-    def exec(self, command: Command, /, *, input: bytes = b"") -> CompletedProcess[bytes]:  # noqa: A002
-        """Runs a command in the job's folder, environment, account and budget, once the job runs."""
+    def exec(self, command: Command, /, *, input: bytes = b"") -> CompletedProcess[bytes]:
+        """Runs a command in the job's folder, environment, account and budget, once it runs."""
         words = words_of(command)
         output: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
         with self.channel(exec={"command": words, "piped_input": bool(input)}).open() as channel:
@@ -254,7 +254,7 @@ class Job(Generic[T]):
     def ls(
         self, path: StrPath = "", *, attempt: int = 0, checkpoints: bool = False
     ) -> list[JobFile]:
-        """The files that `fetch` would copy, or those at or below `path`, which may be a pattern."""
+        """The files that `fetch` would copy, or those at or below the path or pattern."""
         fields = {"attempt": attempt, "checkpoints": checkpoints, "only": [os.fsencode(path)]}
         listing = Listing(self._connection, id=self.id, now=True, **fields)
         return [

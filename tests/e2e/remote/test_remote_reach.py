@@ -216,7 +216,7 @@ def test_stacks_are_read_without_a_signal_or_a_stop(shed, me, gate):
         def wait_here():
             open(sys.argv[1]).read()
 
-        for number in set(signal.valid_signals()) - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
+        for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP, signal.SIGCHLD}:
             signal.signal(number, lambda *_: os._exit(1))
         child = os.fork()
         threading.Thread(target=threading.Event().wait, name="helper", daemon=True).start()

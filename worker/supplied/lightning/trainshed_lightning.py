@@ -35,8 +35,8 @@ class _ShowProgress:
 
 
 def _is_last(trainer: Any) -> bool:
-    in_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
-    return bool(trainer.global_step == trainer.max_steps or in_last_epoch and trainer.is_last_batch)
+    ends_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs and trainer.is_last_batch
+    return bool(ends_last_epoch or trainer.global_step == trainer.max_steps)
 
 
 def _describe(trainer: Any, outputs: Any) -> dict[str, float]:
