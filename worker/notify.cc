@@ -65,6 +65,8 @@ std::string Post(const v1::Notification& notification, const WebAddress& address
       status = response.status;
       return false;
     };
+    // The library counts its time limit from here, and `send` does not set it.
+    request.start_time_ = std::chrono::steady_clock::now();
     const httplib::Result result = client.send(request);
     if (result) status = result->status;
     if (status >= 200 && status < 300) return "sent";

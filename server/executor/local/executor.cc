@@ -126,11 +126,15 @@ class LocalExecutor final : public Executor {
     if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
     ASSIGN_OR_RETURN(const Fd nowhere, OpenFile("/dev/null", O_WRONLY));
     // In a variable, since every user of the machine can read a command's arguments.
-    const std::string variable = absl::StrCat(spool::kNotifyVariable, "=",
-                                              absl::Base64Escape(assignment.SerializeAsString()));
+    std::vector<std::string> variables = {absl::StrCat(
+        spool::kNotifyVariable, "=", absl::Base64Escape(assignment.SerializeAsString()))};
+    for (const char* name : {"ASAN_OPTIONS", "UBSAN_OPTIONS"}) {
+      if (const char* value = std::getenv(name))
+        variables.push_back(absl::StrCat(name, "=", value));
+    }
     // It takes on the account by itself, which need not be able to read its libraries.
-    return SpawnAs({options_.worker_program, spool::kNotifyFlag}, {variable}, nowhere.get(),
-                   std::nullopt)
+    return SpawnAs({options_.worker_program, spool::kNotifyFlag}, std::move(variables),
+                   nowhere.get(), std::nullopt)
         .status();
   }
 
