@@ -49,7 +49,7 @@ constexpr auto kProgramRules = std::to_array<Rule>({
      "The shared library {library} was not found", kAddLibrary},
     {kMissingDependency, kCause, R"(No module named '?(?<module>[\w.]*\w))",
      "Python has no module named {module}",
-     "Install it in the job's Python, or name an environment that has it with --python."},
+     "Add its package with --pip or --requirements, or name a Python that has it with --python."},
     {kMissingDependency, kCause,
      R"(version [`'](?:GLIBC|GLIBCXX|CXXABI|GOMP|OPENSSL)_\S+ not found|undefined symbol: )"
      R"(|symbol lookup error|binary incompatibility|compiled against (?:API|ABI) version)"
@@ -160,6 +160,12 @@ constexpr auto kProgramRules = std::to_array<Rule>({
      "One of the job's processes was killed by {signal}, which Trainshed did not send"},
     {kKilled, kSymptom, R"(CANCELLED AT .* DUE TO|^KeyboardInterrupt\s*$)",
      "The job was interrupted from outside: {message}"},
+
+    {kUserError, kFatal, R"(^(?:bdb\.)?BdbQuit\s*$)", "The job's debugger quit",
+     "A breakpoint needs 'trainshed run -it'. Take it out to run the job unattended."},
+    {kUserError, kFatal, R"(EOFError: EOF when reading a line)",
+     "The job asked for typed input, and got none",
+     "Use 'trainshed run -it' to answer it, or pipe its input to 'trainshed run'."},
 
     // Uncaught errors in other languages.
     {kUserError, kFatal,

@@ -48,6 +48,8 @@ constexpr auto kExamples = std::to_array<Example>({
     {kUserError, "python: can't open file '/w/x.py\\r': [Errno 2] No such file", "CRLF"},
     {kUserError, "run.sh: line 1: set: pipefail\r: invalid option name", "CRLF"},
     {kUserError, "run.sh: 1: set: Illegal option -\r", "CRLF"},
+    {kUserError, "EOFError: EOF when reading a line", "typed input"},
+    {kUserError, "bdb.BdbQuit", "debugger"},
     {kUserError, "KeyError: 'HF_TOKEN'", "token"},
     {kUserError, "OSError: [Errno 24] Too many open files: 'a.png'", "file descriptors"},
     {kUserError, "RuntimeError: received 0 items of ancdata", "file descriptors"},
