@@ -10,6 +10,7 @@ from harness import BIN, GIB, MIB, causes
 from kernel_driver import Notebook, install_kernel
 from package_index import Index
 from standins import GPU_JOB
+from webhook import Hook
 from work_jobs import output, run, shell, write
 
 UV = BIN.parent / "lib/trainshed/tools/uv"
@@ -121,12 +122,14 @@ def test_a_failure_is_told_in_uvs_words_and_is_not_kept(shed, index):
     assert shed.cli("run", "--pip=alpha>=3", *SHOW).stdout == b"3.0\n"
 
 
-def test_bad_requests_are_refused_and_no_password_is_shown(shed, me):
+def test_bad_requests_are_refused_and_no_password_is_shown(shed, me, index):
     assert "absent.txt" in me.refused("submit", "--requirements=absent.txt", "true")
     (shed.workdir / "huge.txt").write_bytes(bytes(MIB + 1))
     assert "1 MiB" in me.refused("submit", "--requirements=huge.txt", "true")
     assert "one line" in me.refused("submit", "--pip=alpha\n--no-deps", "true")
-    job = run(shed, "--pip=alpha @ http://ann:hunter2@127.0.0.1:9/alpha-1-py3-none-any.whl", "true")
+    with Hook() as server_without_files:
+        place = server_without_files.url.replace("//", "//ann:hunter2@")
+        job = run(shed, f"--pip=stray @ {place}/{index.add('stray').name}", "true")
     assert causes(job) == ["missing_dependency"]
     assert "hunter2" not in str(job) + shed.logs(job["id"]).stderr.decode()
 
