@@ -42,6 +42,8 @@ std::string_view CauseName(Cause cause) {
       return "cancelled";
     case Cause::kTransientIo:
       return "transient_io";
+    case Cause::kPreempted:
+      return "preempted";
   }
   return "unknown";
 }

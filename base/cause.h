@@ -25,6 +25,7 @@ enum class Cause {
   kWorkerLost,
   kCancelled,
   kTransientIo,
+  kPreempted,
 };
 
 // The word that users see, such as "host_oom".

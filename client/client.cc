@@ -11,6 +11,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/text_file.h"
+#include "client/job_state.h"
 #include "client/network_failure.h"
 #include "client/private_server.h"
 #include "trainshed/v1/dashboard_service.grpc.pb.h"
@@ -47,6 +48,13 @@ Request RequestFor(std::string_view id) {
   Request request;
   request.set_id(EscapeStrayBytes(id));
   return request;
+}
+
+absl::Status CheckSize(const google::protobuf::Message& request, std::string_view what) {
+  const auto size = static_cast<Bytes>(request.ByteSizeLong());
+  if (size <= kMaxRequestSize) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(what, " take ", FormatSize(size),
+                                                 "; the limit is ", FormatSize(kMaxRequestSize)));
 }
 
 template <typename Response>
@@ -121,11 +129,7 @@ absl::StatusOr<v1::Job> Client::Submit(v1::JobSpec spec, std::string_view idempo
   *request.mutable_spec() = std::move(spec);
   request.set_idempotency_key(idempotency_key.empty() ? RandomToken()
                                                       : EscapeStrayBytes(idempotency_key));
-  if (const auto size = static_cast<Bytes>(request.ByteSizeLong()); size > kMaxRequestSize) {
-    return absl::InvalidArgumentError(absl::StrCat("the command and its environment take ",
-                                                   FormatSize(size), "; the limit is ",
-                                                   FormatSize(kMaxRequestSize)));
-  }
+  RETURN_IF_ERROR(CheckSize(request, "the command and its environment"));
   return JobOf(Call(&Stub::SubmitJob, request));
 }
 
@@ -135,9 +139,36 @@ absl::StatusOr<v1::Job> Client::Rerun(std::string_view id) const {
   return JobOf(Call(&Stub::RerunJob, request));
 }
 
-absl::StatusOr<v1::Job> Client::Resume(v1::ResumeJobRequest request) const {
+absl::StatusOr<v1::ResumeJobResponse> Client::Resume(v1::ResumeJobRequest request) const {
   if (request.idempotency_key().empty()) request.set_idempotency_key(RandomToken());
-  return JobOf(Call(&Stub::ResumeJob, request));
+  return Call(&Stub::ResumeJob, request);
+}
+
+absl::StatusOr<v1::Group> Client::Sweep(v1::SubmitSweepRequest request) const {
+  if (request.idempotency_key().empty()) request.set_idempotency_key(RandomToken());
+  RETURN_IF_ERROR(CheckSize(request, "the points, the command and its environment"));
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::SubmitSweep, request));
+  return response.group();
+}
+
+absl::StatusOr<v1::Group> Client::GetGroup(std::string_view id) const {
+  ASSIGN_OR_RETURN(const auto response, Call(&Stub::GetGroup, RequestFor<v1::GetGroupRequest>(id)));
+  return response.group();
+}
+
+absl::StatusOr<v1::Group> Client::WaitGroup(std::string_view id) const {
+  Stub stub(connection_.channel());
+  while (true) {
+    const auto context = connection_.NewContext(absl::InfiniteDuration());
+    const auto reader = stub.WaitGroup(context.get(), RequestFor<v1::WaitGroupRequest>(id));
+    v1::WaitGroupResponse response;
+    while (reader->Read(&response)) {
+    }
+    absl::Status status = FromGrpc(reader->Finish());
+    if (response.has_group()) return response.group();
+    if (!IsTransient(status)) return ExplainRefusal(endpoint_, std::move(status));
+    RETURN_IF_ERROR(ReconnectFollower(id));
+  }
 }
 
 absl::StatusOr<v1::Job> Client::Get(std::string_view id, bool with_diff) const {
@@ -148,11 +179,13 @@ absl::StatusOr<v1::Job> Client::Get(std::string_view id, bool with_diff) const {
 
 absl::StatusOr<std::vector<v1::Job>> Client::List(int enough,
                                                   const std::vector<v1::JobState>& states,
-                                                  std::string_view name) const {
+                                                  std::string_view name,
+                                                  std::string_view group) const {
   std::vector<v1::Job> jobs;
   v1::ListJobsRequest request;
   request.mutable_states()->Assign(states.begin(), states.end());
   request.set_name(EscapeStrayBytes(name));
+  request.set_group(EscapeStrayBytes(group));
   do {
     request.set_page_size(
         name.empty() ? std::min(kJobsInPage, enough - static_cast<int>(jobs.size())) : kJobsInPage);
@@ -167,6 +200,11 @@ absl::StatusOr<v1::Job> Client::Cancel(std::string_view id, bool force) const {
   auto request = RequestFor<v1::CancelJobRequest>(id);
   request.set_force(force);
   return JobOf(Call(&Stub::CancelJob, request));
+}
+
+absl::StatusOr<v1::Job> Client::Update(std::string_view id, v1::UpdateJobRequest changes) const {
+  changes.set_id(EscapeStrayBytes(id));
+  return JobOf(Call(&Stub::UpdateJob, changes));
 }
 
 absl::Status Client::Remove(std::string_view id, bool force) const {
@@ -354,8 +392,9 @@ absl::Status Client::Reconnect() const {
 }
 
 absl::Status Client::ReconnectFollower(std::string_view id) const {
-  const std::string safe = absl::StrCat(
-      "job ", Printable(id), " is safe, and this command waits for the server to come back");
+  const std::string safe =
+      absl::StrCat(IsGroupId(id) ? "" : "job ", Printable(id),
+                   " is safe, and this command waits for the server to come back");
   if (endpoint_.network) {
     AwaitLink(absl::InfiniteDuration(), safe);
     return absl::OkStatus();

@@ -46,14 +46,21 @@ class Client {
   // An empty `idempotency_key` is replaced by a random one, so no retry makes a second job.
   absl::StatusOr<v1::Job> Submit(v1::JobSpec spec, std::string_view idempotency_key = "") const;
   absl::StatusOr<v1::Job> Rerun(std::string_view id) const;
-  // The same goes for the request's key.
-  absl::StatusOr<v1::Job> Resume(v1::ResumeJobRequest request) const;
+  // The same goes for these two requests' keys.
+  absl::StatusOr<v1::ResumeJobResponse> Resume(v1::ResumeJobRequest request) const;
+  absl::StatusOr<v1::Group> Sweep(v1::SubmitSweepRequest request) const;
+  absl::StatusOr<v1::Group> GetGroup(std::string_view id) const;
+  // Returns the group once it has ended, however long the server is away meanwhile.
+  absl::StatusOr<v1::Group> WaitGroup(std::string_view id) const;
   absl::StatusOr<v1::Job> Get(std::string_view id, bool with_diff = false) const;
   // Newest first. It asks for no more once it has `enough`.
   absl::StatusOr<std::vector<v1::Job>> List(int enough = std::numeric_limits<int>::max(),
                                             const std::vector<v1::JobState>& states = {},
-                                            std::string_view name = "") const;
+                                            std::string_view name = "",
+                                            std::string_view group = "") const;
+  // These three also take a group's ID.
   absl::StatusOr<v1::Job> Cancel(std::string_view id, bool force) const;
+  absl::StatusOr<v1::Job> Update(std::string_view id, v1::UpdateJobRequest changes) const;
   absl::Status Remove(std::string_view id, bool force) const;
   absl::Status MarkFetched(const v1::Job& job) const;
 

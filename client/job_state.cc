@@ -1,8 +1,13 @@
 #include "client/job_state.h"
 
 #include <algorithm>
+#include <cmath>
 #include <csignal>
 #include <functional>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "base/text.h"
 
 namespace trainshed {
 
@@ -41,6 +46,20 @@ int ExitStatusOf(const v1::Job& job) {
   if (last.signal() != 0) return 128 + last.signal();
   if (last.exit_code() != 0) return last.exit_code();
   return cancelled || last.cause() == v1::CAUSE_TIMEOUT ? kTerminated : 1;
+}
+
+absl::Status SortByMetric(std::string_view key, std::vector<v1::Job>& jobs) {
+  const double sign = absl::ConsumePrefix(&key, "-") ? -1 : 1;
+  const auto place = [&](const v1::Job& job) {
+    const double value = MetricOf(job, key).value_or(NAN);
+    return std::pair(std::isnan(value), std::isnan(value) ? 0 : sign * value);
+  };
+  std::ranges::stable_sort(jobs, {}, place);
+  if (jobs.empty() ||
+      std::ranges::any_of(jobs, [&](const v1::Job& job) { return MetricOf(job, key).has_value(); }))
+    return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("none of these jobs has a metric named '", Printable(key), "'"));
 }
 
 }  // namespace trainshed

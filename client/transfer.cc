@@ -18,7 +18,6 @@ namespace {
 // The server syncs each file, so files sent one by one would often wait for its disk.
 constexpr size_t kParallelSends = 4;
 constexpr size_t kSkippedPathsNamed = 10;
-constexpr int kMostResends = 2;
 
 void ReportSkipped(const UploadPlan& plan, const Notify& notify) {
   if (!plan.ignored.empty()) {
@@ -94,15 +93,6 @@ absl::StatusOr<std::string> UploadFolder(const Client& client, const Path& root,
                    }));
   RETURN_IF_ERROR(SendFiles(blobs, root, large));
   return blobs.SendManifest(plan.manifest);
-}
-
-absl::StatusOr<v1::Job> ResendIfDropped(
-    absl::FunctionRef<absl::StatusOr<v1::Job>()> upload_and_submit, const Notify& notify) {
-  for (int resends = 0;; ++resends) {
-    absl::StatusOr<v1::Job> job = upload_and_submit();
-    if (!absl::IsAborted(job.status()) || resends == kMostResends) return job;
-    notify("the server has dropped part of the upload meanwhile; sending that again");
-  }
 }
 
 }  // namespace trainshed

@@ -4,7 +4,6 @@
 #include <string>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/file.h"
 #include "client/client.h"
@@ -18,7 +17,14 @@ absl::StatusOr<std::string> UploadFolder(const Client& client, const Path& root,
                                          const v1::JobSpec& spec, const Notify& notify);
 
 // Calls `upload_and_submit`, and again if the server drops content between those two steps.
-absl::StatusOr<v1::Job> ResendIfDropped(
-    absl::FunctionRef<absl::StatusOr<v1::Job>()> upload_and_submit, const Notify& notify);
+template <typename Function>
+auto ResendIfDropped(const Function& upload_and_submit, const Notify& notify) {
+  constexpr int kMostResends = 2;
+  for (int resends = 0;; ++resends) {
+    auto submitted = upload_and_submit();
+    if (!absl::IsAborted(submitted.status()) || resends == kMostResends) return submitted;
+    notify("the server has dropped part of the upload meanwhile; sending that again");
+  }
+}
 
 }  // namespace trainshed

@@ -38,3 +38,7 @@ dependencies:
   # Opened through a forwarded port. It imports pkg_resources, which later setuptools lack.
   - tensorboard=2.19
   - setuptools=80
+  # Tools that hand their work to Trainshed.
+  - joblib=1
+  - hydra-core=1.3
+  - optuna=4

@@ -23,6 +23,16 @@ struct Submitted {
 struct CancelRequested {
   JobId job;
   bool force = false;
+  std::string summary = "Cancelled on request.";
+};
+
+// As in trainshed.v1.UpdateJobRequest.
+struct UpdateRequested {
+  JobId job;
+  std::optional<int> priority;
+  std::optional<absl::Duration> timeout;
+  std::optional<bool> suspended;
+  std::optional<bool> idle;
 };
 
 struct GpuUsage {
@@ -54,6 +64,10 @@ struct UsageReported {
   bool busy = false;
   // Its worker will soon end some of its processes, which may end its pause.
   bool has_helpers = false;
+  // These three are as in trainshed.v1.AttendRequest.
+  bool parked = false;
+  std::optional<std::string> park_obstacle;
+  std::optional<CpuUse> cpu;
 };
 
 // How an attempt ended, as its worker saw it.
@@ -78,6 +92,7 @@ struct Outcome {
   Bytes gpu_peak = 0;
   // The budget that a GPU allocation which failed just before the end needed, or 0.
   Bytes gpu_needed = 0;
+  CpuUse cpu;
 };
 
 // One of an attempt's several workers has failed, while others are alive.
@@ -141,9 +156,9 @@ struct QuotaChanged {
 // What a pool learns of its surroundings.
 using Observation = std::variant<HostMeasured, GpuMeasured, GpusSearched, Placed>;
 
-using Event =
-    std::variant<Submitted, CancelRequested, UsageReported, WorkerFailed, AttemptGone, Observation,
-                 FollowingChanged, WakeRequested, DrainChanged, QuotaChanged>;
+using Event = std::variant<Submitted, CancelRequested, UpdateRequested, UsageReported, WorkerFailed,
+                           AttemptGone, Observation, FollowingChanged, WakeRequested, DrainChanged,
+                           QuotaChanged>;
 
 // Actions come in the order in which they must be recorded.
 
@@ -156,8 +171,24 @@ struct StartAttempt {
   int microbatch = 0;
   // Why it runs on the CPU, if the job would have had a GPU.
   std::string placement;
-  // As in Attempt.
+  // These two are as in Attempt.
   bool prepare_only = false;
+  int threads = 0;
+};
+
+// What the job has after an UpdateRequested.
+struct UpdateJob {
+  JobId job;
+  int priority = 0;
+  absl::Duration timeout;
+  bool suspended = false;
+};
+
+// Both are as in Attempt.
+struct SetParking {
+  JobId job;
+  std::optional<Parking> parking;
+  bool idle = false;
 };
 
 struct SetBudget {
@@ -201,7 +232,7 @@ struct ForgetProfile {
   std::string key;
 };
 
-using Action = std::variant<StartAttempt, SetBudget, StopAttempt, EndAttempt, EndJob, SaveProfile,
-                            ForgetProfile>;
+using Action = std::variant<StartAttempt, UpdateJob, SetParking, SetBudget, StopAttempt, EndAttempt,
+                            EndJob, SaveProfile, ForgetProfile>;
 
 }  // namespace trainshed::scheduler

@@ -20,7 +20,7 @@ void Holding::Add(const Job& running, int sign) {
   jobs += sign;
   cpus += times * running.request.cpus;
   host += times * attempt.host().budget;
-  for (const Share& gpu : attempt.gpus()) {
+  for (const Share& gpu : attempt.held().subspan(1)) {
     gpus += times;
     gpu_memory += times * gpu.budget;
   }

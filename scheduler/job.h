@@ -49,7 +49,14 @@ struct GpuRequest {
   bool fallback_cpu = false;
 };
 
-// What the job's spec asks for. It never changes.
+// As in trainshed.v1.CpuUse.
+struct CpuUse {
+  double demand = 0;
+  double least_demand = 0;
+  absl::Duration time;
+};
+
+// What the job's spec asks for. Only its priority and its timeout ever change.
 struct Request {
   // Equal for similar jobs, which share a learned budget.
   std::string profile_key;
@@ -72,6 +79,13 @@ struct Request {
   std::string owner;
   // It has Python packages to install, which must not keep a GPU waiting.
   bool has_environment = false;
+  bool preemptible = false;
+  // A person is at its terminal.
+  bool interactive = false;
+  // The number of the sweep that it is a run of, or 0; and how many of those runs may be under way
+  // at once, where 0 is no limit.
+  int64_t group = 0;
+  int max_parallel = 0;
 
   std::optional<Cap> HostCap(bool has_gpu) const {
     return has_gpu && memory_is_for_cpu ? std::nullopt : memory;
@@ -102,6 +116,8 @@ struct History {
   absl::Duration run_time;
   // Its environment has been made.
   bool prepared = false;
+  // How many of its attempts made way for another job. They count against no limit.
+  int preemptions = 0;
 };
 
 // The numbers are those of trainshed.v1.Phase.
@@ -118,6 +134,8 @@ enum class StopKind {
   kPressure,
   // One of its workers has failed, and the others cannot go on without it.
   kWorkerFailed,
+  // It is preemptible, and makes way for another job.
+  kPreempt,
 };
 
 struct Stop {
@@ -143,6 +161,21 @@ struct Share {
   BudgetSource source = BudgetSource::kFirstRun;
 };
 
+// The numbers of these two are stored.
+enum class ParkReason { kSuspended = 1, kPreempted, kMemory, kIdle };
+enum class ParkStep { kLeaving = 1, kParked, kReturning };
+
+// The GPU memory of an attempt is on the host, or on its way there or back. While it is on its way,
+// the attempt is charged on both sides.
+struct Parking {
+  ParkReason reason = ParkReason::kSuspended;
+  ParkStep step = ParkStep::kLeaving;
+  // The host memory that is set aside for it.
+  Bytes size = 0;
+  // The GPU budget that it comes back with.
+  Bytes needed = 0;
+};
+
 // A live attempt. Its number is History::attempts.
 struct Attempt {
   // What each of its workers has: host memory, then each GPU.
@@ -153,9 +186,20 @@ struct Attempt {
   // It is to have GPUs, but only makes its environment for now. If that goes well it returns to the
   // queue, and starts again under the same number.
   bool prepare_only = false;
+  // The size of its thread pools, if it was given a share of the CPUs. Else 0.
+  int threads = 0;
+  std::optional<Parking> parking;
+  // Its client has no use for its GPU for now.
+  bool idle = false;
 
   const Share& host() const { return shares.front(); }
   std::span<const Share> gpus() const { return std::span(shares).subspan(1); }
+  bool IsAt(ParkStep step) const { return parking && parking->step == step; }
+  // The shares that it is charged for.
+  std::span<const Share> held() const {
+    return std::span(shares).first(IsAt(ParkStep::kParked) ? 1 : shares.size());
+  }
+  Bytes parked_size() const { return parking ? parking->size : 0; }
 };
 
 // All that must be stored for a new scheduler to go on with the job.
@@ -164,13 +208,21 @@ struct Job {
   Request request;
   History history;
   std::optional<Attempt> attempt;
+  bool suspended = false;
 
+  // Whether the processes of its attempt are to stand still.
+  bool IsFrozen() const {
+    const std::optional<Parking>& parking = attempt.value().parking;
+    return suspended || (parking && parking->reason != ParkReason::kIdle &&
+                         parking->step != ParkStep::kReturning);
+  }
   bool MayUseGpu() const { return !request.gpu.kinds.empty() && !history.fell_back; }
   bool PreparesBeforeGpus() const { return request.has_environment && !history.prepared; }
   // Whether a stop costs it only time. A job that runs on demand would start again, but what its
   // client was doing would not.
   bool MayRerun() const {
-    return !request.on_demand && request.retries > 0 && history.attempts < request.max_attempts;
+    return !request.on_demand && request.retries > 0 &&
+           history.attempts - history.preemptions < request.max_attempts;
   }
   // Whether a stop would be its end.
   bool HasOneChance() const { return !request.on_demand && !MayRerun(); }

@@ -3,6 +3,7 @@
 #include <functional>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,7 @@ inline constexpr char kFellBack[] = "an earlier attempt could not use its GPU";
 
 // Where attempts run: this host, or a cluster. The queue says whose turn it is, and the pool says
 // whether there is room, and how much the attempt gets. A pool reads the scheduler's state, and
-// changes it only through State::SetBudget and State::RequestStop. It does no I/O.
+// changes it only through State::SetBudget, SetParking and RequestStop. It does no I/O.
 class Pool {
  public:
   // What a next attempt is given.
@@ -28,6 +29,8 @@ class Pool {
     Attempt attempt;
     // Why it runs on the CPU, if the job would have had a GPU.
     std::string why_no_gpu;
+    // As in Run.
+    double expected_cpus = 0;
   };
 
   // One pass over the queue. Nothing but the starts that it allows may change the pool meanwhile.
@@ -42,6 +45,8 @@ class Pool {
     // Leaves later jobs only the room that this one will not need. False, having done nothing, if
     // the job would then still wait for something that may never happen.
     virtual bool GatherFor(const Entry& entry) = 0;
+    // Leaves later jobs none of the room that is being made for this one.
+    virtual void KeepFor(const Entry& entry, const Way& way) = 0;
   };
 
   virtual ~Pool() = default;
@@ -71,6 +76,18 @@ class Pool {
   virtual void Adjust() = 0;
   // When Adjust may next act with no other change.
   virtual absl::Time NextDeadline() const = 0;
+
+  // Completes `way`, whose `stopped` attempts leave in any case, with the first of `yielding` that
+  // `waiting` needs out of its way. Nothing if not even all would do.
+  virtual std::optional<Way> FindWay(const Entry& waiting, std::span<Entry* const> yielding,
+                                     Way way) const = 0;
+  // Why the GPU memory of a live attempt could not be parked now, as a clause. Else empty.
+  virtual std::string ParkObstacle(const Entry& entry) const = 0;
+  // For an attempt that FindWay has listed as parked.
+  virtual void Preempt(Entry& entry) = 0;
+  // Brings parked attempts back where there is room. It is called on both sides of a pass over the
+  // queue, and before it leaves out those that would have to make way for a queued job.
+  virtual void Restore(bool queue_was_served) = 0;
 
   // What the pool lacks for a job that is paused or is ready to start, as a phrase for users. Empty
   // if it lacks nothing.

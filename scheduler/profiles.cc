@@ -18,13 +18,19 @@ std::optional<Bytes> Profiles::PeakOf(const std::string& key) const {
   return std::ranges::max(found->second.peaks);
 }
 
-Profile Profiles::Learn(const std::string& key, Bytes peak) {
+std::optional<CpuUse> Profiles::CpuUseOf(const std::string& key) const {
+  const auto found = profiles_.find(key);
+  return found == profiles_.end() ? std::nullopt : std::optional(found->second.cpu);
+}
+
+Profile Profiles::Learn(const std::string& key, Bytes peak, CpuUse cpu) {
   const int64_t recency = keys_by_recency_.empty() ? 1 : keys_by_recency_.rbegin()->first + 1;
   Profile& profile = profiles_[key];
   keys_by_recency_.erase(profile.recency);
   keys_by_recency_[recency] = key;
   profile.key = key;
   profile.recency = recency;
+  profile.cpu = cpu;
   profile.peaks.push_back(peak);
   if (profile.peaks.size() > kMaxPeaks) profile.peaks.erase(profile.peaks.begin());
   return profile;

@@ -8,6 +8,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "base/units.h"
+#include "scheduler/job.h"
 
 namespace trainshed::scheduler {
 
@@ -18,6 +19,8 @@ struct Profile {
   std::vector<Bytes> peaks;
   // Higher for a profile that was taught more recently. Unique.
   int64_t recency = 0;
+  // Of the latest success.
+  CpuUse cpu;
 };
 
 // A bounded memory of profiles: the one taught longest ago makes way.
@@ -30,9 +33,10 @@ class Profiles {
 
   // The highest of the remembered peaks.
   std::optional<Bytes> PeakOf(const std::string& key) const;
+  std::optional<CpuUse> CpuUseOf(const std::string& key) const;
 
   // Returns the profile as it now stands.
-  Profile Learn(const std::string& key, Bytes peak);
+  Profile Learn(const std::string& key, Bytes peak, CpuUse cpu = {});
   // Drops one profile if there are too many, and returns its key.
   std::optional<std::string> Trim();
 

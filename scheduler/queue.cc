@@ -1,6 +1,7 @@
 #include "scheduler/queue.h"
 
 #include <algorithm>
+#include <set>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -63,14 +64,18 @@ struct Line {
 
 class Admission {
  public:
-  Admission(State& state, Pool& pool, std::vector<Line> lines)
-      : state_(state), pool_(pool), round_(pool.BeginRound()), lines_(std::move(lines)) {}
+  Admission(State& state, Pool& pool) : state_(state), pool_(pool), round_(pool.BeginRound()) {}
 
   void Run() {
     Holding whole = pool_.Capacity();
     whole.jobs = state_.config.max_running;
     whole.cpus = state_.config.cpus;
-    while (std::ssize(state_.running) < state_.config.max_running && round_->HasRoom()) {
+    if (state_.way) ServeFirst(state_.jobs.at(state_.way->job));
+    for (auto& [name, owner] : state_.owners) {
+      if (owner.HasReady() && &owner != kept_quota_) lines_.emplace_back(owner);
+    }
+    const int most = state_.config.max_running - (state_.way ? 1 : 0);
+    while (std::ssize(state_.running) < most && round_->HasRoom()) {
       std::erase_if(lines_, [](const Line& line) { return !line.more(); });
       if (lines_.empty()) return;
       Advance(*std::ranges::min_element(lines_, {}, [&](const Line& line) {
@@ -80,6 +85,34 @@ class Admission {
   }
 
  private:
+  // Starts the job that way was made for, or keeps the room from those that have just left it.
+  void ServeFirst(Entry& entry) {
+    const Owner& owner = state_.OwnerOf(entry.job);
+    const bool over_quota = IsOverQuota(entry, owner.holding);
+    std::optional<Pool::Placement> placement;
+    if (!over_quota && std::ssize(state_.running) < state_.config.max_running) {
+      placement = round_->Place(entry);
+    }
+    if (placement) {
+      state_.Dequeue(entry);
+      entry.no_way_until = absl::InfinitePast();
+      Start(entry, *std::move(placement));
+    } else if (state_.way.value().pending) {
+      if (over_quota) kept_quota_ = &owner;
+      return round_->KeepFor(entry, state_.way.value());
+    }
+    state_.way.reset();
+  }
+
+  // The runs of a sweep that have yet to start all ask for the same.
+  std::optional<Pool::Placement> Place(const Entry& entry) {
+    const int64_t sweep = entry.job.history.attempts == 0 ? entry.job.request.group : 0;
+    if (sweep != 0 && unplaced_sweeps_.contains(sweep)) return std::nullopt;
+    std::optional<Pool::Placement> placement = round_->Place(entry);
+    if (!placement) unplaced_sweeps_.insert(sweep);
+    return placement;
+  }
+
   void Advance(Line& line) {
     Cursor& cursor = line.first();
     Entry& entry = state_.jobs.at(cursor.turn().job);
@@ -88,7 +121,7 @@ class Admission {
       cursor.Skip();
       line.over_quota.push_back(&entry);
       CloseIfStarved(entry, line);
-    } else if (std::optional<Pool::Placement> placement = round_->Place(entry)) {
+    } else if (std::optional<Pool::Placement> placement = Place(entry)) {
       cursor.Take();
       Start(entry, *std::move(placement));
       for (Entry* passed : waiting_) {
@@ -140,13 +173,14 @@ class Admission {
     job.attempt = placement.attempt;
     ++job.history.attempts;
     state_.Open(entry);
+    entry.run.expected_cpus = placement.expected_cpus;
     pool_.Open(entry);
     const std::string& why = placement.why_no_gpu;
     state_.actions.emplace_back(
         StartAttempt{job.id, job.history.attempts, std::move(placement.attempt.shares),
                      placement.attempt.workers, job.history.microbatch,
                      why.empty() ? "" : absl::StrCat("It runs on the CPU: ", why, "."),
-                     placement.attempt.prepare_only});
+                     placement.attempt.prepare_only, placement.attempt.threads});
   }
 
   State& state_;
@@ -155,17 +189,16 @@ class Admission {
   std::vector<Line> lines_;
   // The jobs that have found no room in this pass.
   std::vector<Entry*> waiting_;
+  std::set<int64_t> unplaced_sweeps_;
+  // The owner whose quota is being cleared for one of their jobs, if any.
+  const Owner* kept_quota_ = nullptr;
 };
 
 }  // namespace
 
 void Admit(State& state, Pool& pool) {
   state.gathering_for.reset();
-  std::vector<Line> lines;
-  for (auto& [name, owner] : state.owners) {
-    if (owner.HasReady()) lines.emplace_back(owner);
-  }
-  if (!state.draining && !lines.empty()) Admission(state, pool, std::move(lines)).Run();
+  if (!state.draining && state.HasReady()) Admission(state, pool).Run();
   state.longest_run_ended = absl::ZeroDuration();
 }
 

@@ -58,6 +58,8 @@ struct GpuReading {
   bool itemized = false;
   // The other program that holds most, as in Reading.
   std::string largest_holder;
+  // Why no job's memory can be parked from it, as a clause. Else empty.
+  std::string park_obstacle = "the server has not yet tried parking on its GPU";
 };
 
 // How far the server has got in finding the machine's GPUs.

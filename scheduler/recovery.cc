@@ -48,6 +48,14 @@ class RecoveryTable {
     if (succeeded && !request_.on_demand) return End(Ending::kSucceeded);
     if (attempt_.stop && attempt_.stop->kind == StopKind::kCancel) return End(Ending::kCancelled);
     if (!outcome_.no_retry.empty() && !request_.on_demand) return Fail(outcome_.no_retry);
+    // A parking that the driver has botched costs no more than a stop would have.
+    const bool lost_making_way = outcome_.cause == Cause::kWorkerLost && attempt_.parking &&
+                                 attempt_.parking->reason == ParkReason::kPreempted;
+    if (stop ? stop->kind == StopKind::kPreempt : lost_making_way) {
+      ++history_.preemptions;
+      if (history_.run_time >= request_.timeout) return Fail("it has used up its timeout");
+      return Retry("It goes back to the queue, at no cost in retries.");
+    }
     Recovery recovery = stop ? AfterStop(*stop) : AfterFailure();
     if (request_.on_demand) {
       // What the table has learned about its next budget still holds. But it may never be asked to
@@ -60,7 +68,7 @@ class RecoveryTable {
     } else if (request_.retries == 0) {
       return Fail("its retries are set to 0");
     }
-    if (history_.attempts >= request_.max_attempts) {
+    if (history_.attempts - history_.preemptions >= request_.max_attempts) {
       return Fail(absl::StrCat("it has had ", Count(history_.attempts, "attempt"), ", its limit"));
     }
     if (history_.run_time >= request_.timeout) return Fail("it has used up its timeout");
@@ -92,6 +100,7 @@ class RecoveryTable {
       case Cause::kTransientIo:
         return AfterTransientError();
       case Cause::kWorkerLost:
+      case Cause::kPreempted:
         return AfterLostWorker();
       case Cause::kTimeout:
         return Fail("it has used up its timeout");

@@ -10,6 +10,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "scheduler/fair_share.h"
+#include "scheduler/preemption.h"
 #include "scheduler/queue.h"
 #include "scheduler/recovery.h"
 #include "scheduler/state.h"
@@ -32,7 +33,10 @@ class Scheduler::Impl {
     for (Event& event : events) std::visit([this](auto& kind) { On(kind); }, event);
     FireTimers();
     pool_->Adjust();
+    MakeWay(state_, *pool_);
+    pool_->Restore(/*queue_was_served=*/false);
     Admit(state_, *pool_);
+    pool_->Restore(/*queue_was_served=*/true);
     return std::exchange(state_.actions, {});
   }
 
@@ -45,6 +49,9 @@ class Scheduler::Impl {
     run.has_checkpoint = report.has_checkpoint;
     run.has_collectives = report.has_collectives;
     run.has_helpers = report.has_helpers;
+    run.parked = report.parked;
+    run.park_obstacle = report.park_obstacle;
+    run.cpu = report.cpu;
     if (report.busy || report.phase == Phase::kPreparing || report.phase == Phase::kDelivering) {
       run.last_busy = now;
     }
@@ -77,7 +84,34 @@ class Scheduler::Impl {
   }
 
   void On(const CancelRequested& event) {
-    if (Entry* entry = Find(event.job)) Cancel(*entry, !event.force, "Cancelled on request.");
+    if (Entry* entry = Find(event.job)) Cancel(*entry, !event.force, event.summary);
+  }
+
+  void On(const UpdateRequested& event) {
+    Entry* entry = Find(event.job);
+    if (entry == nullptr) return;
+    Job& job = entry->job;
+    if (event.idle) SetIdle(job, *event.idle);
+    if (!event.priority && !event.timeout && !event.suspended) return;
+    state_.Dequeue(*entry);
+    job.request.priority = event.priority.value_or(job.request.priority);
+    job.request.timeout = event.timeout.value_or(job.request.timeout);
+    job.suspended = event.suspended.value_or(job.suspended);
+    entry->no_way_until = absl::InfinitePast();
+    state_.actions.emplace_back(
+        UpdateJob{job.id, job.request.priority, job.request.timeout, job.suspended});
+    Requeue(*entry);
+  }
+
+  void SetIdle(Job& job, bool idle) {
+    if (job.attempt && std::exchange(job.attempt->idle, idle) != idle) {
+      state_.SetParking(job, job.attempt->parking);
+    }
+  }
+
+  void Requeue(Entry& entry) {
+    if (entry.job.suspended && !entry.job.attempt) state_.GiveUpSlot(entry);
+    state_.EnqueueIfReady(entry);
   }
 
   void On(const UsageReported& report) { Note(report, state_.now); }
@@ -118,7 +152,7 @@ class Scheduler::Impl {
         EndAttempt{event.job, stop, cause, recovery.sentence, recovery.history});
     // Only a whole run shows what a job needs.
     if (cause == Cause::kNone) {
-      Learn(ProfileKeyOf(job, processor, DeviceKind::kHost), outcome.peak);
+      Learn(ProfileKeyOf(job, processor, DeviceKind::kHost), outcome.peak, outcome.cpu);
       if (processor != DeviceKind::kHost) {
         Learn(ProfileKeyOf(job, processor, processor), outcome.gpu_peak);
       }
@@ -131,7 +165,7 @@ class Scheduler::Impl {
       if (recovery.delay > absl::ZeroDuration()) {
         SetTimer(*entry, TimerKind::kRetry, state_.now + recovery.delay);
       }
-      EnqueueIfReady(*entry);
+      Requeue(*entry);
       return;
     }
     const bool by_request = requested && (stop || recovery.ending == Ending::kCancelled);
@@ -146,7 +180,7 @@ class Scheduler::Impl {
     history.prepared = true;
     state_.actions.emplace_back(
         EndAttempt{.job = entry.job.id, .history = history, .prepared = true});
-    EnqueueIfReady(entry);
+    Requeue(entry);
   }
 
   void On(Observation& observation) {
@@ -175,7 +209,9 @@ class Scheduler::Impl {
 
   void On(const WakeRequested& event) {
     Entry* entry = Find(event.job);
-    if (entry != nullptr && std::exchange(entry->dormant, false)) EnqueueIfReady(*entry);
+    if (entry == nullptr) return;
+    SetIdle(entry->job, false);
+    if (std::exchange(entry->dormant, false)) Requeue(*entry);
   }
 
   void On(const DrainChanged& event) { state_.draining = event.draining; }
@@ -199,7 +235,7 @@ class Scheduler::Impl {
     CHECK(is_new) << "job " << static_cast<int64_t>(job.id) << " was submitted twice";
     Entry& entry = at->second;
     entry.job = std::move(job);
-    ++state_.OwnerOf(entry.job).queued;
+    state_.Register(entry);
     if (entry.job.attempt) {
       state_.Open(entry);
       pool_->Open(entry);
@@ -218,14 +254,7 @@ class Scheduler::Impl {
         entry.awaited.insert(id);
       }
     }
-    EnqueueIfReady(entry);
-  }
-
-  void EnqueueIfReady(Entry& entry) {
-    if (!entry.job.attempt && entry.awaited.empty() && !entry.retry_time && !entry.dormant) {
-      state_.LaneOf(entry.job).ready.insert(TurnOf(entry.job));
-      entry.ready_since = state_.now;
-    }
+    Requeue(entry);
   }
 
   void Cancel(Entry& entry, bool graceful, std::string summary) {
@@ -254,7 +283,7 @@ class Scheduler::Impl {
         if (end.ending == Ending::kSucceeded) {
           Entry& dependent = state_.jobs.at(id);
           dependent.awaited.erase(end.job);
-          EnqueueIfReady(dependent);
+          Requeue(dependent);
         } else {
           endings.push_back({id, Ending::kCancelled,
                              absl::StrCat("Cancelled because job ", static_cast<int64_t>(end.job),
@@ -263,8 +292,7 @@ class Scheduler::Impl {
       }
       SetTimer(*entry, TimerKind::kRetry, absl::InfiniteFuture());
       SetTimer(*entry, TimerKind::kLease, absl::InfiniteFuture());
-      state_.LaneOf(entry->job).ready.erase(TurnOf(entry->job));
-      --state_.OwnerOf(entry->job).queued;
+      state_.Unregister(*entry);
       const auto outgrown = state_.outgrown.find(entry->job.request.profile_key);
       if (outgrown != state_.outgrown.end() && outgrown->second == end.job) {
         state_.outgrown.erase(outgrown);
@@ -274,8 +302,8 @@ class Scheduler::Impl {
     }
   }
 
-  void Learn(const std::string& key, Bytes peak) {
-    state_.actions.emplace_back(SaveProfile{state_.profiles.Learn(key, peak)});
+  void Learn(const std::string& key, Bytes peak, CpuUse cpu = {}) {
+    state_.actions.emplace_back(SaveProfile{state_.profiles.Learn(key, peak, cpu)});
     if (std::optional<std::string> dropped = state_.profiles.Trim()) {
       state_.actions.emplace_back(ForgetProfile{*std::move(dropped)});
     }
@@ -298,7 +326,7 @@ class Scheduler::Impl {
       Entry& entry = state_.jobs.at(timer.job);
       SetTimer(entry, timer.kind, absl::InfiniteFuture());
       if (timer.kind == TimerKind::kRetry) {
-        EnqueueIfReady(entry);
+        Requeue(entry);
       } else if (entry.job.request.on_demand && entry.job.attempt) {
         // Only the job knows whether it is at work. It ends its attempt once it is not.
         SetTimer(entry, TimerKind::kLease, state_.now + entry.job.request.lease);
@@ -322,7 +350,7 @@ Scheduler::Scheduler(Config config, const PoolMaker& make_pool, std::vector<Job>
 
 Scheduler::~Scheduler() = default;
 
-absl::Status Scheduler::CheckFits(const Request& request) const {
+absl::Status Scheduler::CheckFits(const Request& request, int64_t count) const {
   const State& state = impl_->state();
   RETURN_IF_ERROR(impl_->pool().CheckFits(request));
   for (const JobId id : request.after) {
@@ -334,7 +362,7 @@ absl::Status Scheduler::CheckFits(const Request& request) const {
   const auto owner = state.owners.find(request.owner);
   if (owner == state.owners.end()) return absl::OkStatus();
   const Quota& quota = owner->second.quota;
-  if (quota.queued_jobs > 0 && owner->second.queued >= quota.queued_jobs) {
+  if (quota.queued_jobs > 0 && owner->second.queued + count > quota.queued_jobs) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "the job's owner may have ", Count(quota.queued_jobs, "job"), " waiting at once"));
   }
@@ -357,6 +385,14 @@ std::string Scheduler::WaitReason(JobId job) const {
   return found == state.jobs.end() ? "" : ExplainWait(state, impl_->pool(), found->second);
 }
 
+std::string Scheduler::ParkObstacle(JobId job) const {
+  const State& state = impl_->state();
+  const auto found = state.jobs.find(job);
+  if (found == state.jobs.end() || !found->second.job.attempt) return "";
+  const Attempt& attempt = found->second.attempt();
+  return attempt.gpus().empty() || attempt.parking ? "" : impl_->pool().ParkObstacle(found->second);
+}
+
 std::vector<GpuView> Scheduler::GpusOf(JobId job) const {
   const State& state = impl_->state();
   const auto found = state.jobs.find(job);
@@ -376,9 +412,7 @@ int64_t Scheduler::running_count() const { return std::ssize(impl_->state().runn
 
 bool Scheduler::IsCrowded() const {
   const State& state = impl_->state();
-  return state.draining ||
-         std::ranges::any_of(state.owners,
-                             [](const auto& pair) { return pair.second.HasReady(); }) ||
+  return state.draining || state.HasReady() ||
          std::ranges::any_of(state.running, [&](const auto& pair) {
            return !impl_->pool().ExplainShortage(*pair.second).empty();
          });

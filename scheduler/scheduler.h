@@ -25,8 +25,8 @@ class Scheduler {
   ~Scheduler();
 
   // FAILED_PRECONDITION, with the numbers, for a request that could never start.
-  // RESOURCE_EXHAUSTED if its owner may have no more jobs waiting.
-  absl::Status CheckFits(const Request& request) const;
+  // RESOURCE_EXHAUSTED if its owner may not have `count` more jobs waiting.
+  absl::Status CheckFits(const Request& request, int64_t count = 1) const;
 
   // Takes in all the events, then decides. `now` comes from a clock that never goes back.
   std::vector<Action> Apply(std::vector<Event> events, absl::Time now);
@@ -38,6 +38,8 @@ class Scheduler {
 
   // Why the job is not making progress. Never empty for a queued job.
   std::string WaitReason(JobId job) const;
+  // As in trainshed.v1.Attempt.
+  std::string ParkObstacle(JobId job) const;
 
   // For each GPU of the job's live attempt.
   std::vector<GpuView> GpusOf(JobId job) const;

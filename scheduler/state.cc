@@ -40,13 +40,66 @@ MemoryDemand State::GpuDemand(const Job& job, DeviceKind kind,
 }
 
 bool State::IsLingering(const Entry& entry) const {
-  return !entry.attempt().stop &&
-         (entry.job.request.on_demand || now - entry.run.last_busy >= config.pause_limit);
+  return !entry.attempt().stop && (entry.job.request.on_demand || entry.job.suspended ||
+                                   now - entry.run.last_busy >= config.pause_limit);
 }
 
 bool State::MayStay(const Entry& entry, const Entry& waiting) const {
   return IsLingering(entry) ||
          (!entry.attempt().stop && now - entry.run.start > 2 * waiting.longest_run_seen);
+}
+
+void State::Register(Entry& entry) {
+  const Request& request = entry.job.request;
+  ++OwnerOf(entry.job).queued;
+  ++similar_counts[request.profile_key];
+  preemptible_count += request.preemptible ? 1 : 0;
+  entry.has_slot = request.max_parallel > 0 && entry.job.attempt;
+  if (entry.has_slot) ++slots[request.group].taken;
+}
+
+void State::Unregister(Entry& entry) {
+  const Request& request = entry.job.request;
+  Dequeue(entry);
+  GiveUpSlot(entry);
+  --OwnerOf(entry.job).queued;
+  if (--similar_counts[request.profile_key] == 0) similar_counts.erase(request.profile_key);
+  preemptible_count -= request.preemptible ? 1 : 0;
+}
+
+void State::EnqueueIfReady(Entry& entry) {
+  const Job& job = entry.job;
+  if (job.attempt || job.suspended || !entry.awaited.empty() || entry.retry_time || entry.dormant) {
+    return;
+  }
+  if (job.request.max_parallel > 0 && !entry.has_slot) {
+    Slots& sweep = slots[job.request.group];
+    if (sweep.taken >= job.request.max_parallel) {
+      sweep.waiting.insert(TurnOf(job));
+      return;
+    }
+    ++sweep.taken;
+    entry.has_slot = true;
+  }
+  LaneOf(job).ready.insert(TurnOf(job));
+  entry.ready_since = now;
+}
+
+void State::Dequeue(const Entry& entry) {
+  LaneOf(entry.job).ready.erase(TurnOf(entry.job));
+  if (const auto sweep = slots.find(entry.job.request.group); sweep != slots.end()) {
+    sweep->second.waiting.erase(TurnOf(entry.job));
+  }
+}
+
+void State::GiveUpSlot(Entry& entry) {
+  if (!std::exchange(entry.has_slot, false)) return;
+  Slots& sweep = slots.at(entry.job.request.group);
+  --sweep.taken;
+  if (!sweep.waiting.empty()) {
+    EnqueueIfReady(jobs.at(sweep.waiting.extract(sweep.waiting.begin()).value().job));
+  }
+  if (sweep.taken == 0) slots.erase(entry.job.request.group);
 }
 
 void State::Open(Entry& entry) {
@@ -77,6 +130,14 @@ void State::SetBudget(Job& job, size_t share, Bytes budget) {
   job.attempt.value().shares.at(share).budget = budget;
   holding.Add(job);
   actions.emplace_back(scheduler::SetBudget{job.id, share, budget});
+}
+
+void State::SetParking(Job& job, std::optional<Parking> parking) {
+  Holding& holding = OwnerOf(job).holding;
+  holding.Add(job, -1);
+  job.attempt.value().parking = parking;
+  holding.Add(job);
+  actions.emplace_back(scheduler::SetParking{job.id, parking, job.attempt.value().idle});
 }
 
 void State::RequestStop(Job& job, Stop stop) {

@@ -1,5 +1,6 @@
 # Each folder uses only those above it.
 add_subdirectory(store)
+add_subdirectory(sweep)
 add_subdirectory(config)
 add_subdirectory(users)
 add_subdirectory(executor)

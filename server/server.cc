@@ -187,7 +187,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   GpuSettings own_gpus = static_cast<const GpuSettings&>(settings);
   if (!local) own_gpus.chosen.emplace();
   ASSIGN_OR_RETURN(const std::unique_ptr<GpuInventory> gpus,
-                   GpuInventory::Open(own_gpus, executor.get()));
+                   GpuInventory::Open(own_gpus, executor.get(), layout.park_trials()));
 
   const Doorbell doorbell;
   std::atomic<bool> stopping = false;
@@ -225,9 +225,9 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
     janitor.Close();
   };
   const Planner planner(layout.plans(), &blobs, &accounts);
-  const Intake intake(
-      {coordinator.get(), executor.get(), &blobs, &planner, &reserve, local ? &accounts : nullptr},
-      layout.home, settings.max_upload);
+  const Intake intake({coordinator.get(), store.get(), executor.get(), &blobs, &planner, &reserve,
+                       local ? &accounts : nullptr},
+                      layout.home, settings.max_upload);
 
   const auto changing_protections = [&](bool check_logout) {
     // Neither this machine's GPUs nor a logout from it concern jobs in a cluster.
@@ -255,6 +255,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                   .catalog = &settings,
                   .own_certificate = network ? network->OwnCertificate() : "",
                   .pause_limit = settings.pause_limit,
+                  .park_timeout = settings.park_timeout,
                   .max_kept = settings.max_kept,
                   .max_cache = settings.max_cache,
                   .info = Describe(layout, settings, config, host.headroom, *executor, network),

@@ -1,5 +1,6 @@
 add_subdirectory(diagnosis)
 add_subdirectory(guard)
+add_subdirectory(park)
 add_subdirectory(pod)
 add_subdirectory(supplied)
 add_subdirectory(tracer/preload)
@@ -9,8 +10,8 @@ add_subdirectory(trainer)
 trainshed_library(worker_watch
   SOURCES gpu/gpu_peak.cc hang_detector.cc memory/cgroup_meter.cc memory/helpers.cc
           memory/memory_files.cc memory/proc_meter.cc memory/survey.cc memory/watchdog.cc
-          process/collectives.cc process/leftovers.cc process/process_tree.cc process/signals.cc
-          process/traffic.cc
+          process/collectives.cc process/cpu_meter.cc process/leftovers.cc process/process_tree.cc
+          process/signals.cc process/traffic.cc
   DEPS base re2::re2)
 
 trainshed_library(worker_output
@@ -21,12 +22,12 @@ trainshed_library(worker_output
        absl::synchronization nlohmann_json::nlohmann_json)
 
 trainshed_program(trainshed-worker
-  SOURCES deliver.cc factory.cc kernel_deaths.cc main.cc monitor.cc notify.cc prepare.cc run.cc step.cc
-          supervisor.cc
+  SOURCES deliver.cc factory.cc hold.cc kernel_deaths.cc main.cc monitor.cc notify.cc prepare.cc
+          run.cc step.cc supervisor.cc
           cache/cache_entry.cc cache/shared_results.cc
           files/areas.cc files/attempt_files.cc files/checkpoints.cc files/chore.cc files/kept.cc
           files/results.cc files/review.cc files/save_names.cc files/workspace.cc files/writes.cc
-          gpu/gpu_environment.cc gpu/gpu_keeper.cc
+          gpu/gpu_environment.cc gpu/gpu_keeper.cc gpu/parker.cc
           link/channel_bridge.cc link/client_channel.cc link/control_channel.cc link/log_shipper.cc
           link/server_link.cc
           packages/packages.cc packages/recipe.cc
@@ -39,4 +40,4 @@ trainshed_program(trainshed-worker
        absl::log_globals absl::log_initialize)
 # Optimising cpp-httplib takes the compiler far longer than it could ever save.
 set_source_files_properties(notify.cc PROPERTIES COMPILE_OPTIONS -Og)
-add_dependencies(trainshed-worker supplied_packages trainshed-tracer)
+add_dependencies(trainshed-worker supplied_packages trainshed-gpu-park trainshed-tracer)

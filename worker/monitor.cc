@@ -16,9 +16,11 @@
 #include "base/text.h"
 #include "worker/files/checkpoints.h"
 #include "worker/hang_detector.h"
+#include "worker/hold.h"
 #include "worker/memory/helpers.h"
 #include "worker/memory/watchdog.h"
 #include "worker/process/collectives.h"
+#include "worker/process/cpu_meter.h"
 #include "worker/process/leftovers.h"
 #include "worker/process/signals.h"
 #include "worker/process/traffic.h"
@@ -31,6 +33,7 @@ namespace {
 constexpr absl::Duration kLinger = absl::Milliseconds(200);
 constexpr absl::Duration kKillInterval = absl::Milliseconds(5);
 constexpr absl::Duration kSlowChecks = absl::Seconds(2);
+constexpr absl::Duration kFrozenChecks = absl::Milliseconds(250);
 constexpr absl::Duration kLongGpuWait = absl::Milliseconds(500);
 constexpr absl::Duration kTimeToAnswerNudge = absl::Seconds(1);
 constexpr absl::Duration kTimeToTakeInterrupt = absl::Seconds(1);
@@ -77,6 +80,8 @@ class JobMonitor {
         spec_(watched.claim_response->spec()),
         watchdog_(job_.tree, job_.meter, job_.claim_response->orders().host_budget_bytes(),
                   job_.claim_response->hard_cap() || job_.claim_response->placed_elsewhere()),
+        hold_(job_.tree, &watchdog_, job_.gpus, job_.spool,
+              FromProto(job_.claim_response->park_timeout())),
         hang_limit_(FromProto(spec_.hang().timeout())),
         hang_(
             hang_limit_ == absl::ZeroDuration() ? absl::InfiniteDuration() : hang_limit_,
@@ -102,14 +107,18 @@ class JobMonitor {
       // However large the tree, watching it takes at most half of one CPU.
       const absl::Time now = MonotonicNow();
       const absl::Duration cost = std::min(now - start, absl::Milliseconds(10));
-      Wait(std::min(std::max(watchdog_.Patience(), cost), kill_time_ - now));
+      const absl::Duration patience = hold_.frozen() ? kFrozenChecks : watchdog_.Patience();
+      Wait(std::min(std::max(patience, cost), kill_time_ - now));
     }
     return Conclude();
   }
 
  private:
   void Check() {
-    if (!watchdog_.Check()) return Intervene(Intervention::kOverBudget, absl::ZeroDuration());
+    // A frozen job cannot grow, and the watchdog would thaw it.
+    if (!hold_.frozen() && !watchdog_.Check()) {
+      return Intervene(Intervention::kOverBudget, absl::ZeroDuration());
+    }
     if (job_.gpus->broke_cap()) return Intervene(Intervention::kOverGpuCap, absl::ZeroDuration());
     if (spec_.retry().on_demand() && job_.kernel_deaths->IsAsked()) {
       Ending ending;
@@ -121,11 +130,12 @@ class JobMonitor {
     if (kill_time_ == absl::InfiniteFuture() && !Paused()) CheckTime();
   }
 
-  bool Paused() const { return watchdog_.paused() || job_.gpus->waiting(); }
+  bool Paused() const { return watchdog_.paused() || job_.gpus->waiting() || hold_.holds(); }
 
   std::vector<ProcessInfo> Own() const { return job_.tree->OwnProcesses(); }
 
   void OnEnded(pid_t pid, int status) {
+    if (hold_.parker().OnEnded(pid)) return;
     if (job_.door != nullptr && job_.door->guests().OnEnded(pid, status)) return;
     // The failure of a trainer in the background is the job's.
     const bool work_failed = leftovers_ && leftovers_->HasWorked(pid) && status != 0;
@@ -160,7 +170,13 @@ class JobMonitor {
     // A job that has nothing left but idle processes has succeeded already.
     if (orders.stop().cancelled() && leftovers_ && !leftovers_->have_worked())
       command_ended_ = true;
-    if (orders.has_stop()) Stop(orders.stop());
+    // The time to save begins once the job can reach its GPU memory, if it is to have that back.
+    if (orders.has_stop() && !(orders.stop().graceful() && hold_.IsInTransit(orders))) {
+      Stop(orders.stop());
+    }
+    time_left_ = orders.has_time_left() && job_.preparing.empty() ? FromProto(orders.time_left())
+                                                                  : absl::InfiniteDuration();
+    timeout_ = FromProto(orders.timeout());
     if (std::exchange(interrupts_, orders.interrupts()) != orders.interrupts() &&
         interrupts_ != 0) {
       Interrupt();
@@ -172,13 +188,18 @@ class JobMonitor {
     }
     // After any signal, so that the job sees that before it sees an allocation fail.
     job_.gpus->Check(orders, current, MonotonicNow());
+    hold_.Obey(orders, /*ending=*/orders.has_stop() || kill_time_ != absl::InfiniteFuture());
+    if (!hold_.parker().loss().empty() && kill_time_ == absl::InfiniteFuture()) {
+      seen_.gpu_loss = hold_.parker().loss();
+      kill_time_ = absl::InfinitePast();
+    }
   }
 
   void Interrupt() {
     if (!spec_.retry().on_demand()) {
       for (const ProcessInfo& process : Own()) SignalProcess(process.id, SIGINT);
     }
-    watchdog_.Reprieve();
+    if (!hold_.frozen()) watchdog_.Reprieve();
     job_.gpus->RefuseToWaitUntil(MonotonicNow() + kTimeToTakeInterrupt);
   }
 
@@ -248,9 +269,8 @@ class JobMonitor {
 
   void CheckTime() {
     if (leftovers_ && !CheckLeftovers()) return;
-    if (job_.claim_response->has_time_left() &&
-        seen_.run_time >= FromProto(job_.claim_response->time_left())) {
-      seen_.ending.limit = FromProto(spec_.timeout());
+    if (seen_.run_time >= time_left_) {
+      seen_.ending.limit = timeout_;
       return Intervene(Intervention::kTimeout, FromProto(spec_.stop_grace()));
     }
     // A person at the job's terminal may think for as long as they like.
@@ -297,6 +317,7 @@ class JobMonitor {
       job_.spool->Notice(absl::StrCat("The command ended and left ", NameProcesses(),
                                       " running idle; a job's processes all end with it."));
     }
+    hold_.parker().Abandon();
     job_.tree->Kill();
   }
 
@@ -305,6 +326,7 @@ class JobMonitor {
     const absl::Time now = MonotonicNow();
     const absl::Duration elapsed = now - std::exchange(last_tick_, now);
     if (!Paused() && !command_ended_) seen_.run_time += elapsed;
+    if (cpu_.IsDue(seen_.run_time)) cpu_.Sample(seen_.run_time, Own());
     if (now >= next_slow_check_) {
       next_slow_check_ = now + kSlowChecks;
       oom_kills_ = {oom_kills_[1], SystemOomKills()};
@@ -320,10 +342,12 @@ class JobMonitor {
     usage.set_host_bytes(used);
     usage.set_peak_host_bytes(watchdog_.peak());
     usage.set_paused_at_budget_bytes(watchdog_.paused() ? budget : 0);
-    usage.set_phase(watchdog_.paused() ? v1::PHASE_SUSPENDED : v1::PHASE_RUNNING);
+    usage.set_phase(watchdog_.paused() || hold_.frozen() ? v1::PHASE_SUSPENDED : v1::PHASE_RUNNING);
     *usage.mutable_run_time() = ToProto(seen_.run_time);
     usage.set_busy(cpu_busy_ || job_.gpus->busy());
     job_.gpus->Describe(usage);
+    hold_.Describe(usage);
+    if (cpu_.recent() && job_.preparing.empty()) *usage.mutable_cpu() = ToCpuUse(*cpu_.recent());
     const bool pause_changed = !SameRequests(usage, told_);
     // A GPU budget grows in many small steps, and looking at the checkpoints may be slow.
     const bool paused_long = job_.gpus->waiting() && MonotonicNow() >= next_checkpoint_look_;
@@ -350,13 +374,24 @@ class JobMonitor {
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
     // The server must hear of a rise soon enough to grow the budget before the job reaches it.
-    const bool urgent = pause_changed || GpuUseMoved(usage, told_) ||
-                        usage.warnings_size() != told_.warnings_size() ||
-                        usage.progress().reported() != told_.progress().reported() ||
-                        (usage.phase() != told_.phase() && seen_.run_time > kBriefRun) ||
-                        std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
+    const bool urgent =
+        pause_changed || GpuUseMoved(usage, told_) ||
+        usage.warnings_size() != told_.warnings_size() ||
+        usage.progress().reported() != told_.progress().reported() ||
+        usage.parked() != told_.parked() || usage.park_obstacle() != told_.park_obstacle() ||
+        (usage.phase() != told_.phase() && (seen_.run_time > kBriefRun || hold_.frozen())) ||
+        std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
     if (urgent) told_ = usage;
     job_.control->Publish(usage, urgent);
+  }
+
+  v1::CpuUse ToCpuUse(const CpuMeter::Use& use) const {
+    v1::CpuUse proto;
+    proto.set_demand(use.demand);
+    proto.set_least_demand(
+        std::max(std::min(use.demand, 1.0), use.demand - (job_.pool_threads - 1)));
+    *proto.mutable_time() = ToProto(use.time);
+    return proto;
   }
 
   absl::Duration CheckpointAge() {
@@ -402,6 +437,7 @@ class JobMonitor {
   Observation Conclude() {
     Ending& ending = seen_.ending;
     Describe(ending);
+    seen_.cpu = ToCpuUse(cpu_.Whole(seen_.run_time));
     if (ending.exit_code == 0 && ending.intervention == Intervention::kNone) return seen_;
     job_.meter->FreeLeftovers();
     if (ending.intervention != Intervention::kNone) return seen_;
@@ -418,6 +454,8 @@ class JobMonitor {
   const v1::JobSpec& spec_;
   const Fd children_ = WatchChildren();
   Watchdog watchdog_;
+  Hold hold_;
+  CpuMeter cpu_;
   const absl::Duration hang_limit_;
   HangDetector hang_;
 
@@ -434,6 +472,8 @@ class JobMonitor {
   int64_t waits_for_jobs_ = 0;
   int64_t attended_checks_ = 0;
   int64_t interrupts_ = 0;
+  absl::Duration timeout_;
+  absl::Duration time_left_ = absl::InfiniteDuration();
   Bytes budget_told_ = 0;
   int ended_waits_ = 0;
   // These two are as of the last slow check.

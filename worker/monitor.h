@@ -37,6 +37,8 @@ struct Watched {
   int warden = -1;
   // For such a program: what the job is busy with.
   std::string preparing;
+  // As in Invocation.
+  int pool_threads = 1;
 };
 
 struct Observation {
@@ -47,6 +49,9 @@ struct Observation {
   bool warden_lost = false;
   // The job was stopped because its pod was told to end.
   bool evicted = false;
+  // As in Parker::loss. The job was killed for it.
+  std::string gpu_loss;
+  v1::CpuUse cpu;
 };
 
 // Holds the job to its budget, its time limits and the server's orders. Returns only when every one

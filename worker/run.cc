@@ -81,7 +81,8 @@ absl::StatusOr<v1::AttemptResult> StartAndWatch(const AttemptContext& context, P
                               .trace = &context.files->trace(),
                               .spool = context.spool,
                               .control = context.control,
-                              .warden = context.warden});
+                              .warden = context.warden,
+                              .pool_threads = prepared.invocation.pool_threads});
   door.guests().Close();
   seen.ending.free_disk =
       LeastFreeSpace({workspace.workdir, workspace.checkpoints, workspace.folders.output()});

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "absl/strings/str_cat.h"
 #include "base/rpc/results.h"
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
@@ -27,6 +28,9 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
   v1::AttemptResult result;
   if (seen.warden_lost) {
     result = WorkerLostResult("it was killed, and took the job's processes with it");
+  } else if (!seen.gpu_loss.empty()) {
+    result = MakeResult(Cause::kWorkerLost, absl::StrCat("It was ended, as ", seen.gpu_loss, "."),
+                        "The job is not at fault. If it happens again, update NVIDIA's driver.");
   } else if (seen.evicted) {
     result = WorkerLostResult("its pod was told to end");
   } else {
@@ -44,6 +48,7 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
                         ending.intervention == Intervention::kCgroupOom);
   result.set_obeyed_stop(ending.intervention == Intervention::kStopOrder && !seen.evicted);
   *result.mutable_run_time() = ToProto(seen.run_time);
+  *result.mutable_cpu() = seen.cpu;
   return result;
 }
 

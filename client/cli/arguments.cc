@@ -171,10 +171,47 @@ class Grammar {
         WithId(AddCommand(root_, Command::kResume, "resume",
                           "Go on from an ended job's checkpoints, and print the new ID"));
     resume.usage("trainshed resume ID [OPTIONS] [-- COMMAND...]");
-    resume.footer("What is left out stays as the ended job had it, but for --after.");
+    resume.footer(
+        "What is left out stays as the ended job had it, but for --after. Given a group, "
+        "it resumes the runs that failed or were cancelled, and prints the group's ID.");
     resume.add_flag("--same-code", arguments_.same_code,
                     "Run the code that it ran, and not today's");
     AddFlags(resume, JobFlags(), arguments_.job_flags);
+  }
+
+  void AddSweepCommand() {
+    CLI::App& sweep =
+        AddCommand(root_, Command::kSweep, "sweep",
+                   "Queue a run for each set of parameters, and print the group's ID");
+    sweep.footer(
+        "{NAME} in the command stands for a run's value, as in: trainshed sweep --grid lr=0.1,0.01 "
+        "-- python train.py --lr {lr}");
+    AddValue(sweep, "--grid", "NAME=A,B,...", "A parameter and its values (repeatable)",
+             [this](const std::string& axis) { arguments_.grid.push_back(axis); });
+    AddValue(sweep, "--from", "FILE", "Rows of parameters: CSV with a header, or JSON Lines",
+             [this](const std::string& file) { arguments_.points_files.push_back(file); });
+    AddValue(
+        sweep, "--max-parallel", "N", "Runs under way at once (default: as many as fit)",
+        [this](const std::string& text) {
+          if (!absl::SimpleAtoi(text, &arguments_.max_parallel) || arguments_.max_parallel < 1) {
+            throw CLI::ValidationError("--max-parallel",
+                                       "'" + text + "' is not a number from 1 up");
+          }
+        });
+    AddJobFlags(sweep);
+  }
+
+  void AddUpdateCommands() {
+    WithIds(
+        AddCommand(root_, Command::kSuspend, "suspend",
+                   "Freeze jobs and their clocks, and park their GPU memory if that can be done"));
+    WithIds(AddCommand(root_, Command::kContinue, "continue", "Let suspended jobs go on"));
+    CLI::App& update = WithId(
+        AddCommand(root_, Command::kUpdate, "update", "Change a live job's priority or timeout"));
+    for (const JobFlag& flag : JobFlags()) {
+      if (flag.name != "--priority" && flag.name != "--timeout") continue;
+      AddFlags(update, std::span<const JobFlag>(&flag, 1), arguments_.job_flags);
+    }
   }
 
   void AddOnly(CLI::App& app, std::string_view name, std::string_view value_name,
@@ -213,6 +250,9 @@ class Grammar {
              });
     AddValue(list, "--name", "GLOB", "Only those whose name, or else command, matches",
              [this](const std::string& glob) { arguments_.name = glob; });
+    AddValue(list, "--group", "GROUP",
+             "The runs of a sweep, with their parameters and last metrics",
+             [this](const std::string& id) { arguments_.group = id; });
     AddValue(list, "--sort", "[-]METRIC",
              "By a metric's last value: lowest first, or with - highest",
              [this](const std::string& metric) { arguments_.sort = metric; });
@@ -255,6 +295,7 @@ class Grammar {
                                "Run a command as a job, show its output, and exit with its status");
     AddJobFlags(WithTerminalFlags(*run.footer(kRunFooter)));
     AddJobFlags(AddCommand(root_, Command::kSubmit, "submit", "Queue a job and print its ID"));
+    AddSweepCommand();
     AddFitCommand();
     AddListCommand();
     WithJson(WithId(AddCommand(root_, Command::kStatus, "status",
@@ -277,6 +318,7 @@ class Grammar {
                    "Wait for jobs, and exit with the status of the first that did not succeed"));
     WithIds(AddCommand(root_, Command::kCancel, "cancel", "Cancel jobs"))
         .add_flag("--force", arguments_.force, "Kill at once, with no time to save");
+    AddUpdateCommands();
     WithId(AddCommand(root_, Command::kRerun, "rerun",
                       "Submit an ended job again, and print the new ID"));
     AddResumeCommand();
@@ -400,7 +442,8 @@ class Grammar {
     auto word = words.begin();
     bool has_exec_id = false;
     for (; word != words.end() && !At(Command::kServerStart); ++word) {
-      const bool takes_command = At(Command::kRun) || At(Command::kSubmit) || has_exec_id;
+      const bool takes_command =
+          At(Command::kRun) || At(Command::kSubmit) || At(Command::kSweep) || has_exec_id;
       if (*word == "--") {
         const bool starts_command = takes_command || At(Command::kResume);
         if (!starts_command) own.insert(own.end(), word, words.end());

@@ -18,12 +18,16 @@ enum class Command {
   kPrint,
   kRun,
   kSubmit,
+  kSweep,
   kFit,
   kList,
   kStatus,
   kLogs,
   kWait,
   kCancel,
+  kSuspend,
+  kContinue,
+  kUpdate,
   kRerun,
   kResume,
   kRemove,
@@ -56,7 +60,7 @@ struct Arguments {
   std::optional<std::string> server;
 
   std::vector<JobFlagValue> job_flags;
-  // Untouched: the job's command for `run`, `submit`, `resume` and `exec`, or the server's flags.
+  // Untouched: the job's command for `run`, `exec` and the like, or the server's flags.
   std::vector<std::string> rest;
 
   // For `fit`.
@@ -91,6 +95,12 @@ struct Arguments {
   std::vector<v1::JobState> states;
   std::string name;
   std::string sort;
+  std::optional<std::string> group;
+
+  // For `sweep`.
+  std::vector<std::string> grid;
+  std::vector<std::string> points_files;
+  int max_parallel = 0;
 
   // For `login`.
   std::string address;

@@ -35,6 +35,8 @@ absl::StatusOr<int> Execute(Invocation& invocation) {
       return RunCommand(invocation);
     case Command::kSubmit:
       return SubmitCommand(invocation);
+    case Command::kSweep:
+      return SweepCommand(invocation);
     case Command::kFit:
       return FitCommand(invocation);
     case Command::kList:
@@ -47,6 +49,12 @@ absl::StatusOr<int> Execute(Invocation& invocation) {
       return WaitCommand(invocation);
     case Command::kCancel:
       return CancelCommand(invocation);
+    case Command::kSuspend:
+      return SuspendCommand(invocation, /*suspended=*/true);
+    case Command::kContinue:
+      return SuspendCommand(invocation, /*suspended=*/false);
+    case Command::kUpdate:
+      return UpdateCommand(invocation);
     case Command::kRerun:
       return RerunCommand(invocation);
     case Command::kResume:

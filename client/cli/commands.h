@@ -47,6 +47,21 @@ absl::StatusOr<int> RunJob(Invocation& invocation, JobRequest request,
                            absl::FunctionRef<absl::Status(JobRequest&)> upload,
                            absl::FunctionRef<absl::StatusOr<bool>(const v1::Job&)> take_results);
 
+// The job that the flags ask for, with its Git checkout; and the upload of its folder, if any.
+absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize terminal);
+absl::Status UploadIfAsked(Invocation& invocation, JobRequest& request);
+
+// The latest run of each of a group's points, in their order.
+absl::StatusOr<std::vector<v1::Job>> ListRuns(const Client& client, std::string_view group,
+                                              const std::vector<v1::JobState>& states = {},
+                                              std::string_view name = "");
+
+// In group_commands.cc. Those after the first are their commands' parts for a group's ID.
+absl::StatusOr<int> SweepCommand(Invocation& invocation);
+absl::StatusOr<int> ShowGroup(Invocation& invocation);
+absl::StatusOr<int> ListGroup(Invocation& invocation, const std::string& id);
+absl::StatusOr<int> WaitForGroup(Invocation& invocation, const std::string& id);
+
 // In file_commands.cc.
 absl::StatusOr<int> LsCommand(Invocation& invocation);
 absl::StatusOr<int> FetchCommand(Invocation& invocation);
@@ -68,6 +83,8 @@ absl::StatusOr<int> LogsCommand(Invocation& invocation);
 absl::StatusOr<int> AttachCommand(Invocation& invocation);
 absl::StatusOr<int> WaitCommand(Invocation& invocation);
 absl::StatusOr<int> CancelCommand(Invocation& invocation);
+absl::StatusOr<int> SuspendCommand(Invocation& invocation, bool suspended);
+absl::StatusOr<int> UpdateCommand(Invocation& invocation);
 absl::StatusOr<int> RerunCommand(Invocation& invocation);
 absl::StatusOr<int> ResumeCommand(Invocation& invocation);
 absl::StatusOr<int> RemoveCommand(Invocation& invocation);

@@ -147,7 +147,7 @@ class Cursor {
  private:
   bool TakesCommand() const {
     return at_->command == Command::kRun || at_->command == Command::kSubmit ||
-           (at_->command == Command::kExec && positionals_ > 0);
+           at_->command == Command::kSweep || (at_->command == Command::kExec && positionals_ > 0);
   }
 
   const ValueSyntax* FindFlagWithValue(std::string_view name) const {
@@ -204,7 +204,8 @@ class Cursor {
 
   Lookup JobsThatSuit() const {
     for (const Command live :
-         {Command::kCancel, Command::kExec, Command::kAttach, Command::kForward, Command::kStack}) {
+         {Command::kCancel, Command::kSuspend, Command::kContinue, Command::kUpdate, Command::kExec,
+          Command::kAttach, Command::kForward, Command::kStack}) {
       if (at_->command == live) return Lookup::kLiveJobs;
     }
     const bool ended = at_->command == Command::kRerun || at_->command == Command::kResume ||

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "client/cli/commands.h"
 #include "client/client_config.h"
+#include "client/job_state.h"
 
 namespace trainshed {
 namespace {
@@ -51,8 +52,8 @@ absl::StatusOr<int> DashboardCommand(Invocation& invocation) {
   }
   ASSIGN_OR_RETURN(std::string url, client->OpenDashboard(server.host));
   if (const std::string& id = invocation.arguments().id; !id.empty()) {
-    ASSIGN_OR_RETURN(const v1::Job job, client->Get(id));
-    absl::StrAppend(&url, "&job=", job.id());
+    RETURN_IF_ERROR(IsGroupId(id) ? client->GetGroup(id).status() : client->Get(id).status());
+    absl::StrAppend(&url, "&job=", id);
   }
   // xdg-open would open a local file just as readily.
   if (!(url.starts_with("http://") || url.starts_with("https://")) || Printable(url) != url) {

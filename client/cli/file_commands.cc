@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -32,6 +34,56 @@ v1::ListFilesRequest FilesAskedFor(const Arguments& arguments) {
   return request;
 }
 
+void TellOfGaps(const Fetched& fetched, Console& console) {
+  for (const std::string& line : fetched.missing) console.Say("left behind: " + Printable(line));
+  for (size_t index = 0; index < std::min(fetched.edited.size(), kEditsNamed); ++index) {
+    console.Say("not replaced, as it was edited since the submit: " +
+                Printable(fetched.edited[index]));
+  }
+  if (!fetched.edited.empty()) {
+    console.Say(absl::StrCat("to get ", Count(std::ssize(fetched.edited), "such file"),
+                             ", fetch into another folder, or use --overwrite"));
+  }
+}
+
+// Each run's files go in a folder that has the run's ID for its name.
+absl::StatusOr<int> FetchGroup(Invocation& invocation, const Client& client, const Path& folder) {
+  const Arguments& arguments = invocation.arguments();
+  RETURN_IF_ERROR(client.GetGroup(arguments.id).status());
+  ASSIGN_OR_RETURN(const std::vector<v1::Job> runs, ListRuns(client, arguments.id));
+  Fetched all;
+  int64_t with_files = 0;
+  for (const v1::Job& run : runs) {
+    if (run.attempts_size() < std::max(1, arguments.attempt)) continue;
+    v1::ListFilesRequest request = FilesAskedFor(arguments);
+    request.set_id(run.id());
+    const absl::StatusOr<Fetched> one =
+        Fetch(client, run, request, folder / run.id(), arguments.overwrite);
+    if (absl::IsUnavailable(one.status())) return one.status();
+    // A pattern need not match in every run.
+    if (absl::IsNotFound(one.status()) && !arguments.only.empty()) continue;
+    const Fetched fetched = one.value_or(Fetched{.missing = {std::string(one.status().message())}});
+    with_files += fetched.file_count > 0 ? 1 : 0;
+    all.file_count += fetched.file_count;
+    all.size += fetched.size;
+    for (const std::string& path : fetched.edited) all.edited.push_back(run.id() + "/" + path);
+    for (const std::string& line : fetched.missing) {
+      all.missing.push_back(absl::StrCat("job ", run.id(), ": ", line));
+    }
+  }
+  invocation.console().Say(
+      with_files == 0
+          ? absl::StrCat("no run of ", arguments.id,
+                         " has such files; in place, a job's results are ",
+                         "what it writes to TRAINSHED_OUTPUT_DIR")
+          : absl::StrCat("fetched ", Count(all.file_count, "file"), " (", FormatSize(all.size),
+                         ") of ", Count(with_files, "run"), " into ", Printable(folder.native()),
+                         std::ranges::all_of(runs, HasEnded) ? "" : "; more may follow"));
+  TellOfGaps(all, invocation.console());
+  const bool found = with_files > 0 || (arguments.only.empty() && !arguments.checkpoints);
+  return found && all.edited.empty() && all.missing.empty() ? 0 : kExitOwnFailure;
+}
+
 }  // namespace
 
 absl::StatusOr<int> LsCommand(Invocation& invocation) {
@@ -63,9 +115,10 @@ absl::StatusOr<int> FetchCommand(Invocation& invocation) {
   const Arguments& arguments = invocation.arguments();
   Console& console = invocation.console();
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  const Path folder = arguments.folder.empty() ? "trainshed-" + arguments.id : arguments.folder;
+  if (IsGroupId(arguments.id)) return FetchGroup(invocation, *client, folder);
   ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id));
   const bool wants_results = arguments.attempt == 0 && !arguments.checkpoints;
-  const Path folder = arguments.folder.empty() ? "trainshed-" + arguments.id : arguments.folder;
   ASSIGN_OR_RETURN(const Fetched fetched,
                    Fetch(*client, job, FilesAskedFor(arguments), folder, arguments.overwrite));
   const bool whole = fetched.edited.empty() && fetched.missing.empty();
@@ -83,15 +136,7 @@ absl::StatusOr<int> FetchCommand(Invocation& invocation) {
         absl::StrCat("logs are copied as far as they go: ", Printable(logs.front()),
                      logs.size() == 1 ? "" : absl::StrCat(" and ", logs.size() - 1, " more")));
   }
-  for (const std::string& line : fetched.missing) console.Say("left behind: " + Printable(line));
-  for (size_t index = 0; index < std::min(fetched.edited.size(), kEditsNamed); ++index) {
-    console.Say("not replaced, as it was edited since the submit: " +
-                Printable(fetched.edited[index]));
-  }
-  if (!fetched.edited.empty()) {
-    console.Say(absl::StrCat("to get ", Count(std::ssize(fetched.edited), "such file"),
-                             ", fetch into another folder, or use --overwrite"));
-  }
+  TellOfGaps(fetched, console);
   return whole ? 0 : kExitOwnFailure;
 }
 

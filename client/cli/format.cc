@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <optional>
+#include <ranges>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -45,13 +46,20 @@ std::string GpuPeak(const v1::Job& job) {
   return count == 1 ? FormatSize(peak) : absl::StrCat(count, " x ", FormatSize(peak));
 }
 
-std::vector<std::string> ListRow(const v1::Job& job, absl::Time now) {
-  absl::Duration run_time;
+std::string TimeRun(const v1::Job& job, absl::Time now) {
+  absl::Duration time;
+  for (const v1::Attempt& attempt : job.attempts()) time += RunTime(attempt, now);
+  return job.attempts().empty() ? "-" : trainshed::FormatDuration(time);
+}
+
+std::string HostPeak(const v1::Job& job) {
   Bytes peak = 0;
-  for (const v1::Attempt& attempt : job.attempts()) {
-    run_time += RunTime(attempt, now);
+  for (const v1::Attempt& attempt : job.attempts())
     peak = std::max(peak, attempt.peak_host_bytes());
-  }
+  return peak == 0 ? "-" : FormatSize(peak);
+}
+
+std::string Why(const v1::Job& job) {
   std::string why = job.wait_reason();
   if (job.state() == v1::JOB_STATE_FAILED && !job.attempts().empty()) {
     why = CauseWord(job.attempts().rbegin()->cause());
@@ -60,15 +68,42 @@ std::vector<std::string> ListRow(const v1::Job& job, absl::Time now) {
   }
   for (const std::string& warning : WarningsOf(job))
     absl::StrAppend(&why, why.empty() ? "" : "; ", Printable(warning, kMaxWarningSize));
-  return {job.id(),
-          StateWord(job),
-          Age(job.submit_time(), now),
-          job.attempts().empty() ? "-" : trainshed::FormatDuration(run_time),
-          peak == 0 ? "-" : FormatSize(peak),
-          GpuPeak(job),
-          absl::StrCat(job.attempts_size()),
-          JobLabel(job),
-          why};
+  return why;
+}
+
+std::string Moment(const google::protobuf::Timestamp& time, absl::Time now, absl::TimeZone zone) {
+  return absl::StrCat(absl::FormatTime("%Y-%m-%d %H:%M:%S", FromProto(time), zone), " (",
+                      Age(time, now), " ago)");
+}
+
+// "lr=0.1 layers=2".
+std::string FormatParameters(const v1::SweepRun& run) {
+  return absl::StrJoin(run.parameters(), " ", [](std::string* text, const v1::Parameter& each) {
+    absl::StrAppend(text, each.name(), "=", QuoteWord(each.value()));
+  });
+}
+
+// `first`, if it is not empty, and then the runs' metrics in the order in which they turn up.
+std::vector<std::string> ListMetrics(const std::vector<v1::Job>& runs, std::string_view first) {
+  constexpr size_t kMostMetricColumns = 6;
+  std::vector<std::string> names;
+  const auto add = [&](std::string_view name) {
+    if (!name.empty() && names.size() < kMostMetricColumns &&
+        std::ranges::count(names, name) == 0) {
+      names.emplace_back(name);
+    }
+  };
+  add(first);
+  for (const v1::Job& run : runs) {
+    for (const v1::Metric& metric : ProgressOf(run).metrics()) add(metric.name());
+  }
+  return names;
+}
+
+std::vector<std::string> ListRow(const v1::Job& job, absl::Time now) {
+  return {job.id(),      StateWord(job), Age(job.submit_time(), now),       TimeRun(job, now),
+          HostPeak(job), GpuPeak(job),   absl::StrCat(job.attempts_size()), JobLabel(job),
+          Why(job)};
 }
 
 std::string FormatNumber(std::optional<double> value) {
@@ -171,6 +206,10 @@ std::string FormatAttempt(const v1::Attempt& attempt, absl::Time now) {
     table.Add({"GPU", absl::StrCat(FormatUse(attempt, device.used_bytes(), device.peak_bytes(),
                                              device.budget_bytes(), device.budget_source()),
                                    " on ", device.id(), " (", KindWord(device.kind()), ")")});
+  }
+  if (attempt.threads() > 0) {
+    table.Add(
+        {"Threads", absl::StrCat(attempt.threads(), " in each pool, as its share of the CPUs")});
   }
   table.AddIfSet("Node", attempt.node());
   table.AddIfSet("No GPU", attempt.placement());
@@ -277,10 +316,6 @@ std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now,
 }
 
 std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
-  const auto moment = [&](const google::protobuf::Timestamp& time) {
-    return absl::StrCat(absl::FormatTime("%Y-%m-%d %H:%M:%S", FromProto(time), zone), " (",
-                        Age(time, now), " ago)");
-  };
   const v1::JobSpec& spec = job.spec();
   Table table;
   table.AddIfSet("Name", job.name());
@@ -288,6 +323,8 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
   table.AddIfSet("Waiting", job.wait_reason());
   table.AddIfSet("Summary", job.summary());
   table.Add({"Command", FormatCommand(spec)});
+  if (spec.has_run())
+    table.Add({"Sweep", spec.run().group() + ", " + FormatParameters(spec.run())});
   table.AddIfSet("Image", spec.image());
   table.AddIfSet("Git", FormatCheckout(spec.checkout()));
   table.AddIfSet("Packages", FormatPackages(spec.packages()));
@@ -302,8 +339,12 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
   table.AddIfSet("Resumes", spec.resume_from());
   table.AddIfSet("After", absl::StrJoin(spec.after(), ", "));
   if (spec.priority() != 0) table.Add({"Priority", absl::StrCat(spec.priority())});
-  table.Add({"Submitted", moment(job.submit_time())});
-  if (HasEnded(job)) table.Add({"Ended", moment(job.end_time())});
+  if (spec.preemptible()) table.Add({"Preemptible", "yes"});
+  if (const absl::Duration timeout = FromProto(spec.timeout()); timeout > absl::ZeroDuration()) {
+    table.Add({"Timeout", trainshed::FormatDuration(timeout)});
+  }
+  table.Add({"Submitted", Moment(job.submit_time(), now, zone)});
+  if (HasEnded(job)) table.Add({"Ended", Moment(job.end_time(), now, zone)});
   if (HasFiles(job.results())) {
     table.Add({"Results", absl::StrCat(FormatResults(job.results()),
                                        job.results().fetched() ? ", fetched" : ", not fetched")});
@@ -317,6 +358,54 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
     absl::StrAppend(&text, "\n", FormatAttempt(attempt, now));
   }
   return text;
+}
+
+std::string FormatRuns(const v1::Group& group, const std::vector<v1::Job>& runs, absl::Time now,
+                       std::string_view metric) {
+  const std::vector<std::string> metrics = ListMetrics(runs, metric);
+  std::vector<std::string> row = {"ID", "STATE"};
+  row.insert(row.end(), group.parameters().begin(), group.parameters().end());
+  row.insert(row.end(), metrics.begin(), metrics.end());
+  row.insert(row.end(), {"RAN", "PEAK", "GPU", "WHY"});
+  Table table;
+  table.Add(row);
+  for (const v1::Job& run : runs) {
+    row = {run.id(), StateWord(run)};
+    for (const v1::Parameter& each : run.spec().run().parameters()) {
+      row.push_back(each.value().empty() ? "''" : Printable(each.value(), kMaxLabelSize));
+    }
+    for (const std::string& name : metrics) row.push_back(FormatNumber(MetricOf(run, name)));
+    row.insert(row.end(), {TimeRun(run, now), HostPeak(run), GpuPeak(run), Why(run)});
+    table.Add(row);
+  }
+  return table.Format();
+}
+
+std::string FormatGroup(const v1::Group& group, const std::vector<v1::Job>& failed, absl::Time now,
+                        absl::TimeZone zone) {
+  constexpr size_t kFailuresShown = 10;
+  v1::JobSpec spec;
+  *spec.mutable_command() = group.command();
+  Table table;
+  table.AddIfSet("Name", group.name());
+  table.AddIfSet("Owner", group.owner());
+  table.Add({"Summary", group.summary()});
+  table.Add({"Command", FormatCommand(spec)});
+  table.Add({"Parameters", absl::StrJoin(group.parameters(), ", ")});
+  if (group.max_parallel() > 0) table.Add({"At once", absl::StrCat(group.max_parallel())});
+  table.Add({"Submitted", Moment(group.submit_time(), now, zone)});
+  std::vector<std::string> failures;
+  for (const v1::Job& run : failed | std::views::take(kFailuresShown)) {
+    failures.push_back(absl::StrCat("job ", run.id(), " (", FormatParameters(run.spec().run()),
+                                    "): ", run.summary()));
+  }
+  if (failed.size() > kFailuresShown) {
+    failures.push_back(absl::StrCat("and ", failed.size() - kFailuresShown, " more"));
+  }
+  table.AddEach("Failed", failures);
+  table.Add({"Runs", "trainshed list --group " + group.id()});
+  return absl::StrCat("Group ", Printable(group.id()), ": ",
+                      EnumWord(v1::JobState_descriptor(), group.state()), "\n", table.Format("  "));
 }
 
 std::string FormatDevices(const std::vector<v1::Device>& devices) {

@@ -28,6 +28,11 @@ std::string FormatCommand(const v1::JobSpec& spec);
 std::string FormatJobList(const std::vector<v1::Job>& jobs, absl::Time now,
                           std::string_view metric = "");
 std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone);
+// A column for each parameter and for the first few metrics, of which `metric` is the first.
+std::string FormatRuns(const v1::Group& group, const std::vector<v1::Job>& runs, absl::Time now,
+                       std::string_view metric);
+std::string FormatGroup(const v1::Group& group, const std::vector<v1::Job>& failed, absl::Time now,
+                        absl::TimeZone zone);
 std::string FormatDevices(const std::vector<v1::Device>& devices);
 std::string FormatServer(const v1::ServerInfo& server, absl::Time now);
 std::string FormatUsers(const std::vector<v1::User>& users, absl::TimeZone zone);

@@ -2,8 +2,8 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdlib>
+#include <ranges>
 #include <set>
 
 #include "absl/strings/str_cat.h"
@@ -30,18 +30,6 @@ namespace {
 // `list` shows this many of the newest jobs, and all older ones that have not ended.
 constexpr int kListedJobs = 1000;
 
-absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize terminal) {
-  const Arguments& arguments = invocation.arguments();
-  ASSIGN_OR_RETURN(const Reach reach, invocation.FindReach());
-  ASSIGN_OR_RETURN(JobRequest request,
-                   MakeJobRequest(arguments.job_flags, arguments.rest, terminal, reach));
-  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
-  if (request.upload || reach == Reach::kSocket || folder == request.spec.workdir()) {
-    AddCheckout(request.upload ? folder : Path(request.spec.workdir()), request.spec);
-  }
-  return request;
-}
-
 absl::Status AskForTerminal(v1::JobSpec& spec) {
   ASSIGN_OR_RETURN(*spec.mutable_terminal(), SizeOfOwnTerminal());
   const char* type = std::getenv("TERM");
@@ -52,29 +40,16 @@ absl::Status AskForTerminal(v1::JobSpec& spec) {
   return absl::OkStatus();
 }
 
-// Those that lack the metric come last, in the order that they had.
-absl::Status SortByMetric(std::string_view key, std::vector<v1::Job>& jobs) {
-  const double sign = absl::ConsumePrefix(&key, "-") ? -1 : 1;
-  const auto place = [&](const v1::Job& job) {
-    const double value = MetricOf(job, key).value_or(NAN);
-    return std::pair(std::isnan(value), std::isnan(value) ? 0 : sign * value);
-  };
-  std::ranges::stable_sort(jobs, {}, place);
-  if (jobs.empty() ||
-      std::ranges::any_of(jobs, [&](const v1::Job& job) { return MetricOf(job, key).has_value(); }))
-    return absl::OkStatus();
-  return absl::NotFoundError(
-      absl::StrCat("none of these jobs has a metric named '", Printable(key), "'"));
-}
-
-absl::Status UploadIfAsked(Invocation& invocation, JobRequest& request) {
-  if (!request.upload) return absl::OkStatus();
-  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
-  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  request.spec.set_origin(folder.native());
-  ASSIGN_OR_RETURN(*request.spec.mutable_upload(),
-                   UploadFolder(*client, folder, request.spec, invocation.notify()));
-  return absl::OkStatus();
+// For a group it is one of the runs, which all have the same folder.
+absl::StatusOr<v1::Job> FindJobToResume(const Client& client, const std::string& id) {
+  if (!IsGroupId(id)) {
+    ASSIGN_OR_RETURN(v1::Job job, client.Get(id));
+    if (HasEnded(job)) return job;
+    return absl::FailedPreconditionError("job " + job.id() + " has not ended");
+  }
+  RETURN_IF_ERROR(client.GetGroup(id).status());
+  ASSIGN_OR_RETURN(const std::vector<v1::Job> runs, client.List(1, {}, "", id));
+  return runs.empty() ? v1::Job() : runs.front();
 }
 
 // The folder with today's code for a job that resumes `ended` in a copy. Empty: none is sent.
@@ -145,6 +120,28 @@ absl::StatusOr<int> ForEachJob(
 }
 
 }  // namespace
+
+absl::StatusOr<JobRequest> ReadJobFlags(Invocation& invocation, TerminalSize terminal) {
+  const Arguments& arguments = invocation.arguments();
+  ASSIGN_OR_RETURN(const Reach reach, invocation.FindReach());
+  ASSIGN_OR_RETURN(JobRequest request,
+                   MakeJobRequest(arguments.job_flags, arguments.rest, terminal, reach));
+  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
+  if (request.upload || reach == Reach::kSocket || folder == request.spec.workdir()) {
+    AddCheckout(request.upload ? folder : Path(request.spec.workdir()), request.spec);
+  }
+  return request;
+}
+
+absl::Status UploadIfAsked(Invocation& invocation, JobRequest& request) {
+  if (!request.upload) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const Path folder, CurrentFolder());
+  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  request.spec.set_origin(folder.native());
+  ASSIGN_OR_RETURN(*request.spec.mutable_upload(),
+                   UploadFolder(*client, folder, request.spec, invocation.notify()));
+  return absl::OkStatus();
+}
 
 TerminalSize MeasureTerminal() {
   for (const int fd : {STDERR_FILENO, STDOUT_FILENO}) {
@@ -229,6 +226,7 @@ absl::StatusOr<int> SubmitCommand(Invocation& invocation) {
 
 absl::StatusOr<int> ListCommand(Invocation& invocation) {
   const Arguments& arguments = invocation.arguments();
+  if (arguments.group) return ListGroup(invocation, *arguments.group);
   constexpr int kAll = std::numeric_limits<int>::max();
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
   // A program would take a part for the whole, so JSON is never cut short. Nor is a ranking.
@@ -258,6 +256,7 @@ absl::StatusOr<int> ListCommand(Invocation& invocation) {
 
 absl::StatusOr<int> StatusCommand(Invocation& invocation) {
   const Arguments& arguments = invocation.arguments();
+  if (IsGroupId(arguments.id) && !arguments.diff) return ShowGroup(invocation);
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
   ASSIGN_OR_RETURN(const v1::Job job, client->Get(arguments.id, arguments.diff));
   if (arguments.json) return invocation.Print(ToJson(job));
@@ -314,9 +313,16 @@ absl::StatusOr<int> WaitCommand(Invocation& invocation) {
   const std::vector<std::string>& ids = invocation.arguments().ids;
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
   // A mistyped ID should not come to light hours later.
-  for (size_t i = 1; i < ids.size(); ++i) RETURN_IF_ERROR(client->Get(ids[i]).status());
+  for (const std::string& id : ids | std::views::drop(1)) {
+    RETURN_IF_ERROR(IsGroupId(id) ? client->GetGroup(id).status() : client->Get(id).status());
+  }
   int exit_status = 0;
   for (const std::string& id : ids) {
+    if (IsGroupId(id)) {
+      ASSIGN_OR_RETURN(const int of_group, WaitForGroup(invocation, id));
+      if (exit_status == 0) exit_status = of_group;
+      continue;
+    }
     ASSIGN_OR_RETURN(const v1::Job job, client->Wait(id));
     if (job.state() != v1::JOB_STATE_SUCCEEDED || job.attempts_size() > 1)
       invocation.console().Say(DescribeEnding(job));
@@ -330,11 +336,40 @@ absl::StatusOr<int> WaitCommand(Invocation& invocation) {
 absl::StatusOr<int> CancelCommand(Invocation& invocation) {
   return ForEachJob(invocation, [&](const Client& client, const std::string& id) -> absl::Status {
     ASSIGN_OR_RETURN(const v1::Job job, client.Cancel(id, invocation.arguments().force));
-    if (HasEnded(job) && job.state() != v1::JOB_STATE_CANCELLED) {
+    if (!IsGroupId(id) && HasEnded(job) && job.state() != v1::JOB_STATE_CANCELLED) {
       invocation.console().Say(absl::StrCat("job ", job.id(), " had already ended"));
     }
     return absl::OkStatus();
   });
+}
+
+absl::StatusOr<int> SuspendCommand(Invocation& invocation, bool suspended) {
+  v1::UpdateJobRequest changes;
+  changes.set_suspended(suspended);
+  return ForEachJob(invocation, [&](const Client& client, const std::string& id) -> absl::Status {
+    ASSIGN_OR_RETURN(const v1::Job job, client.Update(id, changes));
+    if (suspended && !job.attempts().empty() && !job.attempts().rbegin()->park_obstacle().empty()) {
+      invocation.console().Say(absl::StrCat("job ", job.id(), " is ", job.wait_reason()));
+    }
+    return absl::OkStatus();
+  });
+}
+
+absl::StatusOr<int> UpdateCommand(Invocation& invocation) {
+  const Arguments& arguments = invocation.arguments();
+  if (arguments.job_flags.empty()) {
+    return absl::InvalidArgumentError("say what to change: --priority N, or --timeout DURATION");
+  }
+  ASSIGN_OR_RETURN(const JobRequest asked,
+                   MakeJobChanges(arguments.job_flags, {}, Reach::kNetwork));
+  v1::UpdateJobRequest changes;
+  for (const auto& [flag, value] : arguments.job_flags) {
+    if (flag->name == "--priority") changes.set_priority(asked.spec.priority());
+    if (flag->name == "--timeout") *changes.mutable_timeout() = asked.spec.timeout();
+  }
+  ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
+  RETURN_IF_ERROR(client->Update(arguments.id, changes).status());
+  return 0;
 }
 
 absl::StatusOr<int> RerunCommand(Invocation& invocation) {
@@ -353,11 +388,9 @@ absl::StatusOr<int> ResumeCommand(Invocation& invocation) {
         "--same-code sends no folder, so it cannot be combined with --upload or --mount");
   }
   ASSIGN_OR_RETURN(const Client* client, invocation.Connect());
-  ASSIGN_OR_RETURN(const v1::Job ended, client->Get(arguments.id));
-  if (!HasEnded(ended))
-    return absl::FailedPreconditionError("job " + ended.id() + " has not ended");
+  ASSIGN_OR_RETURN(const v1::Job ended, FindJobToResume(*client, arguments.id));
   v1::ResumeJobRequest request;
-  request.set_id(ended.id());
+  request.set_id(arguments.id);
   request.set_idempotency_key(EscapeStrayBytes(changes.idempotency_key));
   request.set_same_code(arguments.same_code);
   *request.mutable_changes() = changes.spec;
@@ -371,7 +404,7 @@ absl::StatusOr<int> ResumeCommand(Invocation& invocation) {
       changes.spec.has_workdir() ? changes.spec.workdir() : ended.spec().workdir();
   if (!arguments.same_code && (!folder.empty() || reach == Reach::kSocket))
     AddCheckout(folder.empty() ? in_place : folder, *request.mutable_changes());
-  const auto upload_and_resume = [&]() -> absl::StatusOr<v1::Job> {
+  const auto upload_and_resume = [&]() -> absl::StatusOr<v1::ResumeJobResponse> {
     if (!folder.empty()) {
       v1::JobSpec merged = ended.spec();
       merged.MergeFrom(changes.spec);
@@ -382,8 +415,8 @@ absl::StatusOr<int> ResumeCommand(Invocation& invocation) {
     }
     return client->Resume(request);
   };
-  ASSIGN_OR_RETURN(const v1::Job job, ResendIfDropped(upload_and_resume, invocation.notify()));
-  return invocation.Print(job.id() + "\n");
+  ASSIGN_OR_RETURN(const auto resumed, ResendIfDropped(upload_and_resume, invocation.notify()));
+  return invocation.Print((resumed.has_group() ? resumed.group().id() : resumed.job().id()) + "\n");
 }
 
 absl::StatusOr<int> RemoveCommand(Invocation& invocation) {

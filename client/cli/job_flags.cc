@@ -268,6 +268,12 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
      ApplyInteger<&v1::JobSpec::set_microbatch, 1>},
     {"--priority", "N", "Higher starts first (default 0)",
      ApplyInteger<&v1::JobSpec::set_priority>},
+    {"--preemptible", "",
+     "Make way for your higher priorities, and for users under their fair share",
+     [](std::string_view, JobRequest& request) {
+       request.spec.set_preemptible(true);
+       return absl::OkStatus();
+     }},
     {"--after", "ID", "Start only once this job has succeeded (repeatable)",
      [](std::string_view value, JobRequest& request) {
        request.spec.add_after(EscapeStrayBytes(value));

@@ -7,12 +7,15 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "scheduler/preemption.h"
 
 namespace trainshed::scheduler {
 namespace {
 
 // A pod's budget cannot grow, so even a job that has always been tiny gets some slack.
 constexpr Bytes kSmallestPodBudget = MiB(128);
+// Kubernetes gives a pod a node well within this time, if there is room.
+constexpr absl::Duration kLongWaitForNode = absl::Seconds(15);
 
 // Why the cluster's GPUs could never take the request. Else empty.
 std::string WhyNoClusterGpu(const ClusterLimits& cluster, const GpuRequest& request) {
@@ -58,7 +61,7 @@ bool IsNoLarger(const Job& small, const Attempt& large, int large_cpus) {
 
 class ClusterPool final : public Pool {
  public:
-  ClusterPool(const State& state, const ClusterLimits& limits) : state_(state), limits_(limits) {}
+  ClusterPool(State& state, const ClusterLimits& limits) : state_(state), limits_(limits) {}
 
   absl::Status CheckFits(const Request& request) const override {
     const GpuRequest& gpu = request.gpu;
@@ -110,8 +113,38 @@ class ClusterPool final : public Pool {
     pending_[entry.job.request.owner].erase(entry.job.id);
   }
 
-  void Adjust() override {}
+  // The nodes are not known, so only a pod that is no smaller is sure to make room for one that
+  // waits.
+  void Adjust() override {
+    if (state_.preemptible_count == 0) return;
+    for (const auto& [number, waiting] : state_.running) {
+      if (!IsPending(*waiting) || waiting->attempt().stop || waiting->job.suspended ||
+          state_.now < std::max(waiting->run.start + kLongWaitForNode, waiting->no_way_until)) {
+        continue;
+      }
+      for (Entry* other : ListYielding(state_, *this, *waiting)) {
+        if (IsPending(*other) ||
+            !IsNoLarger(waiting->job, other->attempt(), other->job.request.cpus)) {
+          continue;
+        }
+        StopFor(state_, *this, *other, *waiting);
+        waiting->no_way_until = state_.now + state_.config.pause_limit;
+        break;
+      }
+    }
+  }
+
   absl::Time NextDeadline() const override { return absl::InfiniteFuture(); }
+
+  std::optional<Way> FindWay(const Entry& waiting, std::span<Entry* const> /*yielding*/,
+                             Way way) const override {
+    return Handover(*this).Place(waiting) ? std::optional(std::move(way)) : std::nullopt;
+  }
+  std::string ParkObstacle(const Entry& /*entry*/) const override {
+    return "a pod keeps its GPUs for as long as it lives";
+  }
+  void Preempt(Entry& /*entry*/) override {}
+  void Restore(bool /*queue_was_served*/) override {}
 
   std::string ExplainShortage(const Entry& entry) const override {
     if (entry.job.attempt) return "";
@@ -167,10 +200,15 @@ class ClusterPool final : public Pool {
     }
     // Which pod gets a node is for Kubernetes to say.
     bool GatherFor(const Entry& /*entry*/) override { return false; }
+    void KeepFor(const Entry& /*entry*/, const Way& /*way*/) override {}
 
    private:
     const ClusterPool& pool_;
   };
+
+  bool IsPending(const Entry& entry) const {
+    return pending_.at(entry.job.request.owner).contains(entry.job.id);
+  }
 
   std::string WhyOverMaxMemory(const std::optional<Cap>& cap) const {
     return WhyTooLarge(cap, limits_.max_memory, "the server's --kube-max-memory");
@@ -228,7 +266,7 @@ class ClusterPool final : public Pool {
            }) >= limits_.max_pending;
   }
 
-  const State& state_;
+  State& state_;
   const ClusterLimits limits_;
   // The latest of each live attempt.
   std::map<JobId, UsageReported> reports_;

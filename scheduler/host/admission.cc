@@ -4,6 +4,8 @@
 #include <utility>
 
 #include "scheduler/host/growth.h"
+#include "scheduler/host/parking.h"
+#include "scheduler/queue.h"
 
 namespace trainshed::scheduler {
 namespace {
@@ -33,6 +35,15 @@ class HostRound final : public Pool::Round {
   explicit HostRound(Host& host)
       : host_(host), state_(host.state), cpus_(state_.config.cpus - state_.reserved_cpus) {
     for (const Device& device : host.devices) room_.push_back(device.ledger().Free());
+    for (const auto& [number, entry] : state_.running) {
+      if (!WantsItsGpuBack(*entry)) continue;
+      const Share& share = entry->attempt().gpus().front();
+      const Bytes needed = entry->attempt().parking.value().needed;
+      if (entry->times_passed >= kMaxPasses &&
+          needed <= host.Obtainable(host.DeviceOf(share), *entry)) {
+        Reserve(IndexOf(share.device), needed, *entry);
+      }
+    }
   }
 
   // With nothing free, a job may still start in the margins of similar ones.
@@ -49,16 +60,20 @@ class HostRound final : public Pool::Round {
     if (job.request.cpus > std::max(cpus_, 0) || (route.on_gpu && gpus.empty()))
       return std::nullopt;
     HostOffer offer = OfferFor(host_, entry, gpus);
-    if (offer.watches || !MakeRoom(job, offer)) return std::nullopt;
+    if (offer.watches || offer.cpus.waits || !MakeRoom(job, offer)) return std::nullopt;
     BudgetRange& range = offer.range;
     range.preferred = std::clamp(host_.QuotaRoom(job), range.minimum, range.preferred);
 
     PutInJobOrder(host_, gpus);
-    Pool::Placement placement{
-        .attempt = {.shares = {Take(0, range)}, .prepare_only = route.prepare_only},
-        .why_no_gpu = route.why_not};
-    for (const Candidate& gpu : gpus)
+    Pool::Placement placement{.attempt = {.shares = {Take(0, range)},
+                                          .prepare_only = route.prepare_only,
+                                          .threads = offer.cpus.threads},
+                              .why_no_gpu = route.why_not,
+                              .expected_cpus = offer.cpus.expected};
+    for (const Candidate& gpu : gpus) {
       placement.attempt.shares.push_back(Take(gpu.device, gpu.range));
+      PassParked(host_.devices[gpu.device], job);
+    }
     cpus_ -= job.request.cpus;
     return placement;
   }
@@ -80,7 +95,7 @@ class HostRound final : public Pool::Round {
       if (stays) staying_cpus += other->job.request.cpus;
       if (stays || !WentFirst(other->job, job)) spare_cpus -= other->job.request.cpus;
     }
-    if ((route.on_gpu && gpus.empty()) || offer.watches ||
+    if ((route.on_gpu && gpus.empty()) || offer.watches || offer.cpus.waits ||
         offer.range.minimum > host_.Obtainable(host_.memory(), entry) ||
         job.request.cpus > state_.config.cpus - staying_cpus) {
       return false;
@@ -95,7 +110,31 @@ class HostRound final : public Pool::Round {
     return true;
   }
 
+  void KeepFor(const Entry& entry, const Way& way) override {
+    std::vector<Candidate> gpus = RouteOf(host_, entry).candidates;
+    std::erase_if(gpus, [&](const Candidate& gpu) {
+      return std::ranges::count(way.gpus, host_.devices[gpu.device].id()) == 0;
+    });
+    for (const Candidate& gpu : gpus) room_[gpu.device] = 0;
+    room_.front() -= OfferFor(host_, entry, gpus).range.minimum;
+    cpus_ -= entry.job.request.cpus;
+  }
+
  private:
+  size_t IndexOf(const std::string& device) const {
+    return std::ranges::find(host_.devices, device, &Device::id) - host_.devices.begin();
+  }
+
+  // Room is gathered for a parked attempt as for a queued job, but not against a higher priority.
+  void PassParked(const Device& gpu, const Job& passer) {
+    for (const auto& [number, entry] : state_.running) {
+      if (WantsItsGpuBack(*entry) && entry->attempt().gpus().front().device == gpu.id() &&
+          !WentFirst(passer, entry->job)) {
+        entry->times_passed = std::min(entry->times_passed + 1, kMaxPasses);
+      }
+    }
+  }
+
   // The margins of similar jobs keep out no job whose size is known, unless a stop would be the end
   // of either.
   bool MakeRoom(const Job& job, const HostOffer& offer) {
@@ -174,6 +213,9 @@ HostOffer OfferFor(const Host& host, const Entry& entry, const std::vector<Candi
     range.preferred = std::max(range.preferred, range.minimum);
   }
   if (MayGrow(range.source)) range.minimum = host.state.OwnerOf(job).WithinQuota(range.minimum);
+  if (gpus.empty() && !RouteOf(host, entry).prepare_only) {
+    offer.cpus = CpuOfferFor(host, entry, range.preferred);
+  }
   return offer;
 }
 

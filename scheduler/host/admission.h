@@ -6,19 +6,21 @@
 #include <string>
 #include <vector>
 
+#include "scheduler/host/cpus.h"
 #include "scheduler/host/host.h"
 #include "scheduler/host/placement.h"
 #include "scheduler/pool.h"
 
 namespace trainshed::scheduler {
 
-// The host budget of a next attempt.
+// The host budget and the share of the CPUs of a next attempt.
 struct HostOffer {
   BudgetRange range;
   // As in Tenant.
   std::string profile_key;
   // The job waits, for a bounded time, to see how large this running one grows.
   std::optional<JobId> watches;
+  CpuOffer cpus;
 };
 
 // For an attempt on `gpus`, which may be none.

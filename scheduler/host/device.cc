@@ -89,8 +89,9 @@ void Device::Open(Entry& entry, size_t share, bool bystander) {
   Recharge(tenant);
 }
 
-void Device::Recharge(const Tenant& tenant) {
-  ledger_.SetBudget(tenant.id(), tenant.share().budget);
+void Device::Recharge(Tenant& tenant) {
+  ledger_.SetBudget(tenant.id(), tenant.Allowance());
+  if (!is_gpu()) Charge(tenant);
 }
 
 void Device::Report(Tenant& tenant, Bytes used, Bytes peak, absl::Time now) {
@@ -117,7 +118,9 @@ void Device::Charge(Tenant& tenant) {
   const Bytes used = std::max(usage.reported, usage.measured.value_or(0));
   if (used > 0) tenant.bystander = false;
   if (is_gpu()) leaving_ += std::max<Bytes>(0, ledger_.UseOf(tenant.id()) - used);
-  ledger_.SetUse(tenant.id(), used);
+  // A worker leaves parked memory out of its figures, and it must not pass for another program's.
+  const bool holds_parked = !is_gpu() && tenant.attempt().IsAt(ParkStep::kParked);
+  ledger_.SetUse(tenant.id(), used + (holds_parked ? tenant.attempt().parked_size() : 0));
 }
 
 void Device::Close(JobId job, Bytes peak, absl::Time now) {

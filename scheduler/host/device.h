@@ -66,7 +66,15 @@ struct Tenant {
   // The most that it is known to need.
   Bytes Need() const { return std::max({usage.peak, usage.reported, usage.measured.value_or(0)}); }
   // Whether its budget may still change.
-  bool Resizable() const { return MayGrow(share().source) && !attempt().stop; }
+  bool Resizable() const {
+    return MayGrow(share().source) && !attempt().stop && !attempt().parking;
+  }
+  // Its budget, and on the host the room for its parked GPU memory.
+  Bytes Allowance() const { return share().budget + (index == 0 ? attempt().parked_size() : 0); }
+  // Whether it is about to give all of its memory back.
+  bool IsLeaving() const {
+    return attempt().stop || (index > 0 && attempt().IsAt(ParkStep::kLeaving));
+  }
   // Whether its peak has risen within the last `period`.
   bool RoseWithin(absl::Duration period, absl::Time now) const {
     return usage.plateau_since > now - period;
@@ -102,8 +110,8 @@ class Device {
 
   // `entry` must stay where it is until Close.
   void Open(Entry& entry, size_t share, bool bystander);
-  // Takes in the budget that the tenant's share now has.
-  void Recharge(const Tenant& tenant);
+  // Takes in the tenant's present allowance.
+  void Recharge(Tenant& tenant);
   void Report(Tenant& tenant, Bytes used, Bytes peak, absl::Time now);
   // A GPU's memory stays unavailable until a later reading shows that it is free.
   void Close(JobId job, Bytes peak, absl::Time now);

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "absl/strings/str_cat.h"
+#include "scheduler/host/parking.h"
 
 namespace trainshed::scheduler {
 namespace {
@@ -44,6 +45,13 @@ bool WaitsInPack(const Host& host, const Tenant& tenant) {
   });
 }
 
+// Whether the tenant can give up the device's memory and lose nothing.
+bool CanPark(const Host& host, const Device& device, const Tenant& tenant) {
+  return device.is_gpu() && WhyNotParkable(host, *tenant.entry).empty() &&
+         std::max(tenant.usage.wanted, device.ledger().UseOf(tenant.id())) <=
+             device.ledger().Capacity();
+}
+
 // How long an attempt that shares its device stays paused.
 absl::Duration PatienceOf(const Host& host, const Device& device, const Tenant& tenant) {
   const Entry& entry = *tenant.entry;
@@ -52,15 +60,14 @@ absl::Duration PatienceOf(const Host& host, const Device& device, const Tenant& 
     return std::min(limit, kLongestCollectivePause);
   }
   if (entry.run.has_checkpoint && entry.job.MayRerun()) return limit;
+  if (!entry.job.request.on_demand && CanPark(host, device, tenant)) return limit;
   // The guard ends this wait, at GpuWaitLimit, with an error that the job may handle.
   if (device.is_gpu()) return absl::InfiniteDuration();
   if (entry.job.request.on_demand) return limit;
   if (WaitsInPack(host, tenant)) return std::max(limit, kLongestWaitInPack);
   // It waits for as long as its work would take to do again, unless that keeps others waiting.
-  const bool others_wait = std::ranges::any_of(
-      host.state.owners, [](const auto& pair) { return pair.second.HasReady(); });
-  return std::max(limit,
-                  others_wait ? std::min(entry.run.run_time, 3 * limit) : entry.run.run_time);
+  return std::max(
+      limit, host.state.HasReady() ? std::min(entry.run.run_time, 3 * limit) : entry.run.run_time);
 }
 
 // When a paused attempt gives up waiting, unless a deadlock comes first.
@@ -84,16 +91,17 @@ absl::Time EndOfPatience(const Host& host, const Device& device, const Tenant& t
 
 // For a job that cannot run again, a refused allocation is an error that it can handle, where a
 // stop would be its end. Returns whether it was refused.
-bool RefuseInsteadOfStopping(const Device& device, Tenant& tenant) {
+bool RefuseInsteadOfStopping(const Host& host, const Device& device, Tenant& tenant) {
   if (!device.is_gpu() || tenant.job->MayRerun()) return false;
+  // A person would rather have the error than wait for a parked kernel.
+  if (!tenant.job->request.on_demand && CanPark(host, device, tenant)) return false;
   tenant.usage.denied = true;
   tenant.usage.paused_since.reset();
   return true;
 }
 
 bool AnyStopping(const Device& device) {
-  return std::ranges::any_of(
-      device.tenants(), [](const Tenant& tenant) { return tenant.attempt().stop.has_value(); });
+  return std::ranges::any_of(device.tenants(), &Tenant::IsLeaving);
 }
 
 std::string DescribeUse(const Device& device, const Tenant& tenant) {
@@ -116,10 +124,13 @@ bool IsShort(const Device& device) {
   return device.ledger().reading().available < device.ledger().limits().headroom / 2;
 }
 
-// The job gets SIGTERM and its grace, if the device has room for it to go on that long. A kernel
-// has nothing to save then, and a person waits for it.
+// The job is parked if it can be. Otherwise it gets SIGTERM and its grace, if the device has room
+// for it to go on that long. A kernel has nothing to save then, and a person waits for it.
 void StopForMemory(Host& host, const Device& device, const Tenant& tenant, StopKind kind,
                    std::string summary) {
+  if (kind != StopKind::kOutgrown && CanPark(host, device, tenant)) {
+    return Park(host, *tenant.entry, ParkReason::kMemory);
+  }
   const bool has_room =
       !IsShort(device) && (device.is_gpu() || device.ledger().reading().available >= kRoomToSave);
   host.state.RequestStop(
@@ -143,12 +154,13 @@ void CutGraceIfShort(Host& host, const Device& device) {
   }
 }
 
-// Attempts over budget go first, then those that can run again, and of those the youngest.
-const Tenant* ChooseVictim(const Device& device, Bytes smallest_use) {
+// Attempts over budget go first, then those that can be parked, then those that can run again, and
+// of those the youngest.
+const Tenant* ChooseVictim(const Host& host, const Device& device, Bytes smallest_use) {
   const auto precedence = [&](const Tenant& tenant) {
     const bool over_budget =
-        tenant.usage.paused_since || device.ledger().UseOf(tenant.id()) > tenant.share().budget;
-    return std::tuple(over_budget, tenant.job->MayRerun());
+        tenant.usage.paused_since || device.ledger().UseOf(tenant.id()) > tenant.Allowance();
+    return std::tuple(over_budget, CanPark(host, device, tenant), tenant.job->MayRerun());
   };
   const Tenant* victim = nullptr;
   for (const Tenant& tenant : device.tenants()) {
@@ -165,15 +177,16 @@ bool RelievePressure(Host& host, const Device& device, absl::Time now) {
       (device.unfreed() > 0 || now - device.short_since().value_or(now) < kLastingShortage)) {
     return false;
   }
-  // The memory of an attempt that is being killed is about to come back.
+  // The memory of an attempt that is being killed or parked is about to come back.
   for (const Tenant& tenant : device.tenants()) {
-    if (const auto& stop = tenant.attempt().stop; stop && !stop->graceful) return false;
+    const std::optional<Stop>& stop = tenant.attempt().stop;
+    if (stop ? !stop->graceful : tenant.IsLeaving()) return false;
   }
   // While others leave what jobs were promised, any shortage is an overshoot that a worker is
   // already dealing with, and no neighbour may pay for it.
   if (ledger.Free() >= 0 || ledger.Offered() == ledger.Capacity()) return false;
   // Stopping a tiny job would lose its work and help nobody.
-  const Tenant* victim = ChooseVictim(device, /*smallest_use=*/ledger.limits().headroom / 8);
+  const Tenant* victim = ChooseVictim(host, device, /*smallest_use=*/ledger.limits().headroom / 8);
   if (victim == nullptr) return false;
   StopForMemory(host, device, *victim, StopKind::kPressure,
                 absl::StrCat("Stopped while using ", DescribeUse(device, *victim), ", because the ",
@@ -235,8 +248,8 @@ bool BreakDeadlock(Host& host, Device& device) {
                           [&](const Tenant& tenant) { return hopeful.contains(tenant.id()); })) {
     return false;
   }
-  Tenant& victim = device.TenantOf(ChooseVictim(device, /*smallest_use=*/0)->id());
-  if (RefuseInsteadOfStopping(device, victim)) return true;
+  Tenant& victim = device.TenantOf(ChooseVictim(host, device, /*smallest_use=*/0)->id());
+  if (RefuseInsteadOfStopping(host, device, victim)) return true;
   StopForMemory(
       host, device, victim, StopKind::kYield,
       absl::StrCat("Gave up its ", DescribeUse(device, victim), ", because all ",
@@ -264,7 +277,7 @@ bool IsHopeless(const Host& host, const Tenant& tenant) {
 
 void GiveUpWaiting(Host& host, const Device& device, Tenant& tenant) {
   const absl::Duration pause = host.state.now - tenant.usage.paused_since.value();
-  if (RefuseInsteadOfStopping(device, tenant)) return;
+  if (RefuseInsteadOfStopping(host, device, tenant)) return;
   const bool at_quota = IsAtQuota(host, device, tenant);
   const bool alone = device.tenants().size() == 1;
   const std::string quota = FormatSize(host.state.OwnerOf(*tenant.job).quota.host);

@@ -241,7 +241,7 @@ Bytes SoonFree(const Device& gpu, JobId asker) {
   Bytes spare = gpu.unfreed();
   for (const Tenant& tenant : gpu.tenants()) {
     if (tenant.id() == asker || tenant.usage.paused_since) continue;
-    if (tenant.attempt().stop) {
+    if (tenant.IsLeaving()) {
       spare += gpu.ledger().ChargeOf(tenant.id());
     } else if (tenant.job->request.settle_time <= kSoon) {
       const Bytes least = tenant.Need() == 0 ? kSmallestGpuGuess : 0;

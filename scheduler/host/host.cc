@@ -24,7 +24,7 @@ const Device& Host::DeviceOf(const Share& share) const {
 }
 
 const Device* Host::PausedOn(const Job& job) const {
-  for (const Share& share : job.attempt.value().shares) {
+  for (const Share& share : job.attempt.value().held()) {
     const Device& device = DeviceOf(share);
     if (device.TenantOf(job.id).usage.paused_since) return &device;
   }

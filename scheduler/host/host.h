@@ -37,6 +37,7 @@ struct Host {
   // Makes the device known, if it is not.
   Device& DeviceFor(const std::string& id, DeviceKind kind);
   const Device& DeviceOf(const Share& share) const;
+  Device& DeviceOf(const Share& share) { return DeviceFor(share.device, share.kind); }
   // A device on which the running job waits for memory, if any.
   const Device* PausedOn(const Job& job) const;
 

@@ -6,9 +6,11 @@
 
 #include "absl/functional/overload.h"
 #include "scheduler/host/admission.h"
+#include "scheduler/host/displacement.h"
 #include "scheduler/host/eviction.h"
 #include "scheduler/host/growth.h"
 #include "scheduler/host/host.h"
+#include "scheduler/host/parking.h"
 #include "scheduler/host/placement.h"
 #include "scheduler/host/shortage.h"
 
@@ -103,7 +105,9 @@ class HostPool final : public Pool {
   std::unique_ptr<Round> BeginRound() override { return BeginHostRound(host_); }
 
   void Open(Entry& entry) override {
-    const std::vector<Share>& shares = entry.attempt().shares;
+    // A parked attempt's GPU must be known too.
+    for (const Share& share : entry.attempt().gpus()) host_.DeviceOf(share);
+    const std::span<const Share> shares = entry.attempt().held();
     for (size_t index = 0; index < shares.size(); ++index) {
       const DeviceKind kind = shares[index].kind;
       const bool bystander = index > 0 && host_.GpuDemand(entry.job, kind).IsBystander();
@@ -118,9 +122,9 @@ class HostPool final : public Pool {
     if (std::exchange(tenant.usage.preparing, preparing) && !preparing) tenant.usage = {};
     if (preparing && report.used == 0 && tenant.usage.reported == 0) return false;
     if (preparing) tenant.usage.plateau_since = absl::InfiniteFuture();
-    bool urgent = ReportOnHost(tenant, report);
+    bool urgent = ReportOnHost(tenant, report) || HasFinishedStep(entry);
     if (preparing) return urgent;
-    const std::span<const Share> shares = entry.attempt().gpus();
+    const std::span<const Share> shares = entry.attempt().held().subspan(1);
     for (size_t index = 0; index < std::min(shares.size(), report.gpus.size()); ++index) {
       Device& gpu = host_.DeviceFor(shares[index].device, shares[index].kind);
       urgent = ReportOnGpu(gpu, gpu.TenantOf(report.job), report.gpus[index]) || urgent;
@@ -133,7 +137,7 @@ class HostPool final : public Pool {
     Circumstances circumstances{
         host_.state.OwnerOf(job).WithinQuota(host_.memory().ledger().Offered()),
         CeilingFor(host_, job.request.gpu)};
-    for (const Share& share : entry.attempt().gpus()) {
+    for (const Share& share : entry.attempt().held().subspan(1)) {
       const Device& gpu = host_.DeviceOf(share);
       const Usage& usage = gpu.TenantOf(job.id).usage;
       outcome.gpu_peak = std::max(outcome.gpu_peak, usage.peak);
@@ -148,7 +152,7 @@ class HostPool final : public Pool {
   }
 
   void Close(const Entry& entry, Cause cause, const Outcome& outcome) override {
-    for (const Share& share : entry.attempt().shares) {
+    for (const Share& share : entry.attempt().held()) {
       Device& device = host_.DeviceFor(share.device, share.kind);
       if (device.is_gpu() && cause == Cause::kDeviceFault) {
         device.NoteFault(entry.job.request.profile_key, now());
@@ -159,11 +163,25 @@ class HostPool final : public Pool {
   }
 
   void Adjust() override {
+    AdvanceParking(host_);
     ResizeBudgets(host_);
     Evict(host_);
   }
 
   absl::Time NextDeadline() const override { return NextEvictionTime(host_); }
+
+  std::optional<Way> FindWay(const Entry& waiting, std::span<Entry* const> yielding,
+                             Way way) const override {
+    return FindWayOnHost(host_, waiting, yielding, std::move(way));
+  }
+
+  std::string ParkObstacle(const Entry& entry) const override {
+    return WhyNotParkable(host_, entry);
+  }
+
+  void Preempt(Entry& entry) override { Park(host_, entry, ParkReason::kPreempted); }
+
+  void Restore(bool queue_was_served) override { RestoreParked(host_, *this, queue_was_served); }
 
   std::string ExplainShortage(const Entry& entry) const override {
     return ExplainHostShortage(host_, entry);
@@ -179,15 +197,19 @@ class HostPool final : public Pool {
     std::vector<GpuView> views;
     for (const Share& share : entry.attempt().gpus()) {
       const Device& gpu = host_.DeviceOf(share);
+      GpuView& view = views.emplace_back(GpuView{
+          .number = gpu.reading().number,
+          .total = gpu.ledger().limits().total,
+          .display = gpu.reading().display,
+          .of_its_kind =
+              static_cast<int>(std::ranges::count(host_.devices, gpu.kind(), &Device::kind)),
+          // A parked job may be waiting in an allocation, which must not be refused meanwhile.
+          .limits = {.room = gpu.ledger().Capacity(), .ceiling = gpu.ledger().Capacity()}});
+      if (entry.attempt().IsAt(ParkStep::kParked)) continue;
       const Tenant& tenant = gpu.TenantOf(entry.job.id);
-      views.push_back({.number = gpu.reading().number,
-                       .total = gpu.ledger().limits().total,
-                       .display = gpu.reading().display,
-                       .of_its_kind = static_cast<int>(
-                           std::ranges::count(host_.devices, gpu.kind(), &Device::kind)),
-                       .used = gpu.ledger().UseOf(tenant.id()),
-                       .peak = tenant.Need(),
-                       .limits = LimitsOn(gpu, tenant)});
+      view.used = gpu.ledger().UseOf(tenant.id());
+      view.peak = tenant.Need();
+      view.limits = LimitsOn(gpu, tenant);
     }
     return views;
   }
@@ -199,7 +221,7 @@ class HostPool final : public Pool {
 
   bool SetPaused(Tenant& tenant, bool paused) const {
     std::optional<absl::Time>& since = tenant.usage.paused_since;
-    paused = paused && MayGrow(tenant.share().source);
+    paused = paused && MayGrow(tenant.share().source) && !tenant.job->IsFrozen();
     if (paused == since.has_value()) return false;
     since = paused ? std::optional(now()) : std::nullopt;
     return true;

@@ -30,22 +30,6 @@ bool IsAboutToGrow(const Device& gpu, absl::Time now) {
                                      SoonFree(gpu, paused->id());
 }
 
-Obstacle ObstacleOn(const Device& gpu, const Entry& entry, bool bystander, absl::Time now) {
-  const Job& job = entry.job;
-  if (job.request.gpu.exclusive && !gpu.tenants().empty()) return Obstacle::kShared;
-  if (std::ranges::any_of(gpu.tenants(),
-                          [](const Tenant& tenant) { return tenant.job->request.gpu.exclusive; })) {
-    return Obstacle::kExclusive;
-  }
-  // A job that declared its memory is promised a start, however one wait follows another.
-  const bool is_due = job.request.memory && now - entry.ready_since >= kSoon;
-  if (!is_due && IsAboutToGrow(gpu, now)) return Obstacle::kPausedTenant;
-  const int64_t computing = ComputingJobs(gpu);
-  if (bystander || computing == 0) return Obstacle::kNone;
-  if (computing >= gpu.reading().max_jobs.value_or(computing + 1)) return Obstacle::kTooManyJobs;
-  return gpu.load_percent() >= kSaturatedPercent ? Obstacle::kSaturated : Obstacle::kNone;
-}
-
 // The n-th largest of `measure` over the GPUs of one kind, where the request needs n. Else 0.
 Bytes NthLargest(const Host& host, DeviceKind kind, int count,
                  const std::function<Bytes(const Device&)>& measure) {
@@ -194,6 +178,22 @@ Route RouteOfCommand(const Host& host, const Entry& entry) {
 }
 
 }  // namespace
+
+Obstacle ObstacleOn(const Device& gpu, const Entry& entry, bool bystander, absl::Time now) {
+  const Job& job = entry.job;
+  if (job.request.gpu.exclusive && !gpu.tenants().empty()) return Obstacle::kShared;
+  if (std::ranges::any_of(gpu.tenants(),
+                          [](const Tenant& tenant) { return tenant.job->request.gpu.exclusive; })) {
+    return Obstacle::kExclusive;
+  }
+  // A job that declared its memory is promised a start, however one wait follows another.
+  const bool is_due = job.request.memory && now - entry.ready_since >= kSoon;
+  if (!is_due && IsAboutToGrow(gpu, now)) return Obstacle::kPausedTenant;
+  const int64_t computing = ComputingJobs(gpu);
+  if (bystander || computing == 0) return Obstacle::kNone;
+  if (computing >= gpu.reading().max_jobs.value_or(computing + 1)) return Obstacle::kTooManyJobs;
+  return gpu.load_percent() >= kSaturatedPercent ? Obstacle::kSaturated : Obstacle::kNone;
+}
 
 Route RouteOf(const Host& host, const Entry& entry) {
   Route route = RouteOfCommand(host, entry);

@@ -24,6 +24,9 @@ enum class Obstacle {
   kPausedTenant,
 };
 
+// A `bystander` is as in Tenant.
+Obstacle ObstacleOn(const Device& gpu, const Entry& entry, bool bystander, absl::Time now);
+
 // A GPU that is in service and large enough for the job.
 struct Candidate {
   // The GPU's place in Host::devices.

@@ -71,6 +71,25 @@ std::string ExplainClosedGpu(const Device& gpu, const Job& job, const Candidate&
   return ExplainShortfall(gpu, job, candidate.range.minimum);
 }
 
+std::string ExplainParking(const Host& host, const Entry& entry) {
+  const Parking& parking = entry.attempt().parking.value();
+  const std::string_view why = parking.reason == ParkReason::kPreempted ? " to make way"
+                               : parking.reason == ParkReason::kMemory  ? " as GPU memory ran short"
+                                                                        : "";
+  if (parking.step == ParkStep::kLeaving) return absl::StrCat("being parked", why);
+  if (parking.step == ParkStep::kReturning) return "getting its GPU memory back";
+  const Device& gpu = host.DeviceOf(entry.attempt().gpus().front());
+  const Owner& owner = host.state.OwnerOf(entry.job);
+  std::string wait = ExplainClosedGpu(
+      gpu, entry.job,
+      {.range = {parking.needed}, .obstacle = ObstacleOn(gpu, entry, false, host.state.now)});
+  if (!gpu.OutOfService().empty()) wait = "its GPU is out of service: " + gpu.OutOfService();
+  if (owner.quota.gpus > 0 && owner.holding.gpus >= owner.quota.gpus) {
+    wait = "its owner may have " + Count(owner.quota.gpus, "GPU");
+  }
+  return absl::StrCat("parked", why, ", and ", wait);
+}
+
 // Tells of the GPU that is nearest to taking the job.
 std::string ExplainGpuWait(const Host& host, const Job& job, std::vector<Candidate> closed,
                            int64_t open) {
@@ -102,6 +121,12 @@ std::string ExplainHostWait(const Host& host, const Job& job, const HostOffer& o
     return absl::StrCat("waiting for ", Count(cpus, "CPU"), ": running jobs have reserved ",
                         state.reserved_cpus, " of ", state.config.cpus);
   }
+  if (offer.cpus.waits) {
+    return absl::StrCat(
+        "waiting for a CPU: jobs like it are bound by the CPU, and running jobs keep ",
+        std::min<int64_t>(std::lround(offer.cpus.load), state.config.cpus), " of ",
+        state.config.cpus, " busy");
+  }
   if (!offer.watches) return "";
   return absl::StrCat("waiting to see how much memory ", NameOf(*offer.watches),
                       " needs (with --memory it would not)");
@@ -111,7 +136,9 @@ std::string ExplainHostWait(const Host& host, const Job& job, const HostOffer& o
 
 std::string ExplainHostShortage(const Host& host, const Entry& entry) {
   const Job& job = entry.job;
-  if (job.attempt) return ExplainPause(host, job);
+  if (job.attempt && (job.suspended || job.attempt->idle)) return "";
+  if (job.attempt)
+    return job.attempt->parking ? ExplainParking(host, entry) : ExplainPause(host, job);
   Route route = RouteOf(host, entry);
   if (route.on_gpu && route.candidates.empty()) return "waiting for a GPU: " + route.why_not;
   const auto is_open = [&](const Candidate& gpu) {

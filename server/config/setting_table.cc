@@ -128,6 +128,9 @@ std::vector<Setting> MachineSettings() {
       {"--pause-limit", "DURATION",
        "How long a job with little to lose stays paused; 0 is for ever (default: 10m)",
        Into(&Settings::pause_limit, ReadLimit)},
+      {"--park-timeout", "DURATION",
+       "How long the driver may take to park or restore a job (default: 2m)",
+       Into(&Settings::park_timeout, ReadPositiveDuration)},
   };
 }
 
@@ -188,6 +191,12 @@ absl::StatusOr<int> ReadCount(const SettingValue& value) {
 absl::StatusOr<absl::Duration> ReadLimit(const SettingValue& value) {
   ASSIGN_OR_RETURN(const absl::Duration limit, ParseDuration(value.text));
   return limit == absl::ZeroDuration() ? absl::InfiniteDuration() : limit;
+}
+
+absl::StatusOr<absl::Duration> ReadPositiveDuration(const SettingValue& value) {
+  ASSIGN_OR_RETURN(const absl::Duration duration, ParseDuration(value.text));
+  if (duration == absl::ZeroDuration()) return absl::InvalidArgumentError("it must be more than 0");
+  return duration;
 }
 
 absl::StatusOr<Path> ReadPath(SettingValue& value) {

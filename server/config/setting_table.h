@@ -37,6 +37,7 @@ absl::StatusOr<Bytes> ReadSize(const SettingValue& value, Bytes least);
 absl::StatusOr<int> ReadCount(const SettingValue& value);
 // 0 means no limit, as it does for a job's timeouts.
 absl::StatusOr<absl::Duration> ReadLimit(const SettingValue& value);
+absl::StatusOr<absl::Duration> ReadPositiveDuration(const SettingValue& value);
 absl::StatusOr<Path> ReadPath(SettingValue& value);
 
 // A Setting's reader that puts what `read` makes of the value, and of `more`, in `field`.

@@ -20,6 +20,7 @@ struct GpuSettings {
   std::optional<Bytes> gpu_headroom;
   std::optional<Bytes> display_headroom;
   int display_jobs = 1;
+  absl::Duration park_timeout = absl::Minutes(2);
   Path sysfs = "/sys";
 };
 

@@ -10,6 +10,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/jobs/device_views.h"
+#include "server/jobs/groups.h"
 #include "server/jobs/likeness.h"
 #include "server/jobs/records.h"
 #include "server/jobs/spec.h"
@@ -71,6 +72,7 @@ absl::Status Coordinator::Load(const scheduler::Config& config,
   for (JobRecord& record : records) {
     jobs.push_back(ToSchedulerJob(record));
     live_.Add(std::move(record));
+    RETURN_IF_ERROR(live_.LoadTrial(jobs.back().id));
     Act(jobs.back().id);
   }
   for (const WorkerId worker : started) {
@@ -89,7 +91,7 @@ absl::StatusOr<v1::Job> Coordinator::Submit(const Submission& submission) {
   if (absl::StatusOr<v1::Job> repeat = Repeat(submission); !absl::IsNotFound(repeat.status())) {
     return repeat;
   }
-  RETURN_IF_ERROR(CheckAdmissible(submission));
+  RETURN_IF_ERROR(CheckAdmissible(submission, 1));
   const JobId id{last_id_ + 1};
   JobRecord record =
       NewRecord(id, submission.owner, submission.spec, submission.idempotency_key, absl::Now());
@@ -101,13 +103,16 @@ absl::StatusOr<v1::Job> Coordinator::Submit(const Submission& submission) {
   return View(id);
 }
 
-absl::Status Coordinator::CheckAdmissible(const Submission& submission) const {
+absl::Status Coordinator::CheckAdmissible(const Submission& submission, int64_t count) const {
   RETURN_IF_ERROR(CheckDeadline(submission.deadline));
-  RETURN_IF_ERROR(scheduler_->CheckFits(ToRequest(submission.owner, submission.spec, "")));
-  if (scheduler_->queued_count() >= max_queued_) {
-    return absl::ResourceExhaustedError(
-        absl::StrCat("the queue is full: its limit is ", Count(max_queued_, "job")));
+  if (const int64_t room = max_queued_ - scheduler_->queued_count(); count > room) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        count == 1 ? "the queue is full"
+                   : absl::StrCat("the sweep has ", count == INT64_MAX ? "more than " : "", count,
+                                  " runs, and the queue has room for ", std::max<int64_t>(room, 0)),
+        ": its limit is ", Count(max_queued_, "job")));
   }
+  RETURN_IF_ERROR(scheduler_->CheckFits(ToRequest(submission.owner, submission.spec, ""), count));
   // Until then the store cannot say which jobs have ended.
   RETURN_IF_ERROR(live_.error());
   for (const std::string& text : AwaitedJobs(submission.spec)) {
@@ -119,7 +124,9 @@ absl::Status Coordinator::CheckAdmissible(const Submission& submission) const {
           absl::StrCat("the job could never start: job ", text, " has ended without success"));
     }
   }
-  return parts_.reserve->CheckRoom(static_cast<Bytes>(submission.spec.ByteSizeLong()));
+  const size_t each = count == 1 ? 0 : 2 * Redact(submission.spec).ByteSizeLong();
+  return parts_.reserve->CheckRoom(
+      static_cast<Bytes>(submission.spec.ByteSizeLong() + count * each));
 }
 
 absl::StatusOr<v1::Job> Coordinator::FindRepeat(const Submission& submission) const {
@@ -156,6 +163,7 @@ absl::StatusOr<v1::Job> Coordinator::View(JobId id) const {
   if (live->running) {
     v1::Attempt& attempt = *job.mutable_attempts()->rbegin();
     attempt = Measured(*live, /*rank=*/0, std::move(attempt));
+    attempt.set_park_obstacle(scheduler_->ParkObstacle(id));
   }
   return job;
 }
@@ -193,15 +201,32 @@ std::vector<JobId> Coordinator::ListLive(std::optional<std::string_view> owner, 
   return ids;
 }
 
-absl::StatusOr<v1::Job> Coordinator::Cancel(JobId id, bool force, absl::Time deadline) {
+absl::Status Coordinator::Cancel(const std::vector<JobId>& ids, bool force, absl::Time deadline) {
+  std::vector<scheduler::Event> events;
+  events.reserve(ids.size());
+  for (const JobId id : ids) events.emplace_back(scheduler::CancelRequested{id, force});
   const absl::MutexLock lock(mutex_);
-  RETURN_IF_ERROR(CheckDeadline(deadline));
-  Step({scheduler::CancelRequested{id, force}});
-  if (live_.IsAhead(id)) {
-    return absl::InternalError(
-        absl::StrCat("the cancel takes effect once it can be recorded: ", live_.error().message()));
+  return StepFor(std::move(events), deadline);
+}
+
+absl::Status Coordinator::Update(const std::vector<JobId>& ids, const v1::UpdateJobRequest& changes,
+                                 absl::Time deadline) {
+  ASSIGN_OR_RETURN(scheduler::UpdateRequested update, ToUpdate(changes));
+  std::vector<scheduler::Event> events;
+  for (const JobId id : ids) {
+    update.job = id;
+    events.emplace_back(update);
   }
-  return View(id);
+  const absl::MutexLock lock(mutex_);
+  return StepFor(std::move(events), deadline);
+}
+
+absl::Status Coordinator::StepFor(std::vector<scheduler::Event> events, absl::Time deadline) {
+  RETURN_IF_ERROR(CheckDeadline(deadline));
+  Step(std::move(events));
+  if (live_.error().ok()) return absl::OkStatus();
+  return absl::InternalError(
+      absl::StrCat("it takes effect once it can be recorded: ", live_.error().message()));
 }
 
 absl::Status Coordinator::MarkFetched(JobId id, std::string_view manifest, absl::Time deadline) {
@@ -245,10 +270,7 @@ absl::StatusOr<JobRecord> Coordinator::Remove(JobId id, bool force, absl::Time d
     return absl::FailedPreconditionError(
         absl::StrCat("job ", job.id(), " has not ended; cancel it first"));
   }
-  if (!force && HasUnfetchedResults(job)) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "job ", job.id(), " has results that were never fetched; fetch them, or use --force"));
-  }
+  if (!force) RETURN_IF_ERROR(CheckFetched(job));
   if (const std::optional<JobId> heir = live_.HeirOf(id); heir && !force) {
     return absl::FailedPreconditionError(absl::StrCat("job ", ToString(*heir),
                                                       " starts with the files of job ", job.id(),
@@ -256,6 +278,11 @@ absl::StatusOr<JobRecord> Coordinator::Remove(JobId id, bool force, absl::Time d
   }
   Store::Batch batch;
   batch.RemoveJob(record);
+  if (const std::optional<GroupId> group = GroupOf(job.spec())) {
+    ASSIGN_OR_RETURN(const bool stays, parts_.store->HasSiblings(record));
+    const absl::StatusOr<GroupRecord> stored = parts_.store->GetGroup(*group);
+    if (!stays && stored.ok()) batch.RemoveGroup(*stored);
+  }
   RETURN_IF_ERROR(live_.CommitUrgently(batch));
   parts_.store->DropEnvironment(record);
   hooks_.changed(id);
@@ -281,7 +308,7 @@ void Coordinator::NoteWaiting(JobId waiter, const std::string& owner) {
   if (std::exchange(job->running->waits, second) != second) hooks_.changed(waiter);
 }
 
-absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
+absl::StatusOr<int> Coordinator::Wake(AttemptId wanted, bool starts_process) {
   const absl::MutexLock lock(mutex_);
   const LiveJob* job = live_.Find(wanted.job);
   if (wanted.number != 0 && !FindAttempt(wanted).ok()) {
@@ -291,10 +318,14 @@ absl::StatusOr<int> Coordinator::Wake(AttemptId wanted) {
     RETURN_IF_ERROR(View(wanted.job).status());
     return absl::FailedPreconditionError(absl::StrCat("job ", ToString(wanted.job), " has ended"));
   }
-  if (job->running) return job->running->prepare_only ? 0 : job->running->number;
+  if (starts_process && job->running && job->running->orders.frozen()) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("job ", ToString(wanted.job), " is ", WaitReason(wanted.job, *job)));
+  }
+  const int number = job->running && !job->running->prepare_only ? job->running->number : 0;
   // If that starts it, the change is announced as any other.
-  Step({scheduler::WakeRequested{wanted.job}});
-  return 0;
+  if (!job->running || job->record.live().idle()) Step({scheduler::WakeRequested{wanted.job}});
+  return number;
 }
 
 void Coordinator::Interrupt(JobId id) {

@@ -54,6 +54,25 @@ class Coordinator final : public Executor::Listener {
     std::string sources;
   };
 
+  // The runs of a new sweep, or more runs of an earlier one.
+  struct Sweep {
+    struct Run {
+      // All but its group and `max_parallel`.
+      v1::SweepRun place;
+      // These two are as in JobSpec.
+      std::string resume_from;
+      std::string checkpoint_key;
+    };
+
+    // Its spec has the placeholders.
+    Submission common;
+    std::vector<Run> runs;
+    int max_parallel = 0;
+    // For an earlier sweep: its ID, and the newest of its runs that the caller has seen.
+    std::optional<GroupId> group;
+    JobId newest_run{};
+  };
+
   struct Overview {
     // As from DescribeDevice.
     std::vector<v1::Device> devices;
@@ -76,7 +95,17 @@ class Coordinator final : public Executor::Listener {
   // The job that the same submission made before. NOT_FOUND if there is none.
   absl::StatusOr<v1::Job> FindRepeat(const Submission& submission) const;
   absl::StatusOr<v1::Job> Get(JobId id) const;
-  absl::StatusOr<v1::Job> Cancel(JobId id, bool force, absl::Time deadline);
+  // These two do the same to each of the jobs, in one commit.
+  absl::Status Cancel(const std::vector<JobId>& ids, bool force, absl::Time deadline);
+  absl::Status Update(const std::vector<JobId>& ids, const v1::UpdateJobRequest& changes,
+                      absl::Time deadline);
+  // Whether the queue would take so many more of the submission.
+  absl::Status CheckQueueRoom(const Submission& submission, int64_t count) const;
+  absl::StatusOr<GroupId> SubmitSweep(const Sweep& sweep);
+  // As FindRepeat.
+  absl::StatusOr<GroupId> FindRepeatedSweep(const Sweep& sweep) const;
+  std::vector<JobId> LiveRuns(GroupId group) const;
+  bool HasLiveRuns(GroupId group) const;
   absl::Status MarkFetched(JobId id, std::string_view manifest, absl::Time deadline);
   // For a job that has ended. See Job.notification.
   absl::Status NoteNotified(JobId id, std::string outcome);
@@ -87,7 +116,8 @@ class Coordinator final : public Executor::Listener {
   void NoteWaiting(JobId waiter, const std::string& owner);
   // For a client that wants to reach `wanted`, or any attempt if its number is 0. Returns the
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
-  absl::StatusOr<int> Wake(AttemptId wanted);
+  // FAILED_PRECONDITION if the client would start a process in a job that is frozen.
+  absl::StatusOr<int> Wake(AttemptId wanted, bool starts_process);
   void Interrupt(JobId id);
   // Asks the job's worker, if it has one, what the job has open for writing, and waits for that.
   absl::StatusOr<v1::OpenFiles> AskOpenFiles(JobId id);
@@ -123,8 +153,14 @@ class Coordinator final : public Executor::Listener {
   Coordinator(Parts parts, Hooks hooks, int max_queued);
 
   absl::Status Load(const scheduler::Config& config, const scheduler::PoolMaker& make_pool);
-  absl::Status CheckAdmissible(const Submission& submission) const
+  absl::Status CheckAdmissible(const Submission& submission, int64_t count) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<GroupId> RepeatedSweep(const Sweep& sweep) const
+      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  absl::StatusOr<GroupRecord> GroupFor(const Sweep& sweep) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  // Gives a client's events to the scheduler. An error if they could not be committed.
+  absl::Status StepFor(std::vector<scheduler::Event> events, absl::Time deadline)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Job> Repeat(const Submission& submission) const
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Job> View(JobId id) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);

@@ -152,6 +152,7 @@ absl::Status Coordinator::ReportResult(WorkerId worker, const v1::AttemptResult&
     }
     seen.usage.clear_host_bytes();
     seen.usage.clear_activity();
+    seen.usage.clear_park_obstacle();
     seen.usage.clear_paused_at_budget_bytes();
     seen.usage.set_phase(v1::PHASE_DELIVERING);
     seen.last_heard = seen.should_end = MonotonicNow();

@@ -8,6 +8,7 @@
 #include "base/process.h"
 #include "base/rpc/time.h"
 #include "server/jobs/coordinator.h"
+#include "server/jobs/groups.h"
 #include "server/jobs/records.h"
 #include "server/users/credentials.h"
 
@@ -44,14 +45,22 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
   }
   if (reading.ok()) events.emplace_back(scheduler::HostMeasured{*std::move(reading)});
   const absl::Time now = absl::Now();
-  for (const scheduler::Action& action : scheduler_->Apply(std::move(events), MonotonicNow())) {
-    live_.Write(action, now);
-  }
+  do {
+    for (const scheduler::Action& action : scheduler_->Apply(std::move(events), MonotonicNow())) {
+      live_.Write(action, now);
+    }
+    events = live_.TakeHalts();
+  } while (!events.empty());
   CommitAndAct();
   AnnounceGpuLimits();
   AnnounceCrowding();
   parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
-  if (scheduler_->draining() && running_.empty() && live_.error().ok()) {
+  // A suspended job would never end by itself, and the next server adopts it.
+  const auto is_suspended = [this](JobId id) ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    const JobRecord& record = live_.Find(id)->record;
+    return record.job().suspended() && !record.live().has_stop();
+  };
+  if (scheduler_->draining() && std::ranges::all_of(running_, is_suspended) && live_.error().ok()) {
     drained_ = true;
     hooks_.drained();
   }
@@ -113,7 +122,9 @@ void Coordinator::Act(JobId id) {
   }
   if (HasEnded(record.job())) {
     hooks_.ended(record);
+    const std::optional<GroupId> group = GroupOf(record.job().spec());
     live_.Drop(id);
+    if (group && !live_.HasRuns(*group)) hooks_.changed(WakeKeyOf(*group));
     return;
   }
   if (!record.has_live()) return;

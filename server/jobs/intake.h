@@ -1,5 +1,7 @@
 #pragma once
 
+#include <shared_mutex>
+#include <span>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -16,6 +18,7 @@ class Intake {
   // All must outlive this object.
   struct Parts {
     Coordinator* coordinator = nullptr;
+    const Store* store = nullptr;
     const Executor* executor = nullptr;
     const BlobStore* blobs = nullptr;
     const Planner* planner = nullptr;
@@ -29,8 +32,18 @@ class Intake {
 
   // The spec need not be normalized. It keeps any `code` that it has.
   absl::StatusOr<v1::Job> Submit(Coordinator::Submission submission) const;
+  // A new sweep, whose spec has the placeholders.
+  absl::StatusOr<GroupId> SubmitSweep(Coordinator::Submission submission,
+                                      const v1::Sweep& asked) const;
+  // Runs whose points are known. Their code is kept once for all. `needed` is as for
+  // CheckPlaceholders.
+  absl::StatusOr<GroupId> SubmitRuns(Coordinator::Sweep sweep,
+                                     std::span<const std::string> needed) const;
 
  private:
+  std::shared_lock<std::shared_mutex> PinBlobs(const v1::JobSpec& spec) const;
+  // The checks and the work that a normalized spec still needs.
+  absl::Status Complete(Coordinator::Submission& submission) const;
   absl::Status CheckUploads(Coordinator::Submission& submission) const;
   absl::Status Plan(Coordinator::Submission& submission) const;
   absl::Status KeepCode(Coordinator::Submission& submission) const;

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <ranges>
+#include <set>
 #include <utility>
 
 #include "absl/log/log.h"
@@ -76,16 +78,42 @@ void Janitor::Close() {
 
 absl::Status Janitor::Remove(JobId id, bool force, absl::Time deadline) {
   ASSIGN_OR_RETURN(const JobRecord found, store_->GetJob(id));
-  if (!force && HasEnded(found.job()) && !HasUnfetchedResults(found.job())) {
-    if (const std::string work = files_->WorkAtStake(found); !work.empty()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("job ", ToString(id), " ", work, ", and --force removes it all the same"));
-    }
-  }
+  if (!force && HasEnded(found.job())) RETURN_IF_ERROR(CheckHoldsNoWork(found));
   ASSIGN_OR_RETURN(const JobRecord record, coordinator_->Remove(id, force, deadline));
   // The job is gone whatever happens now, and a later sweep tries again.
   LogIfError(RemoveFiles(record));
   return absl::OkStatus();
+}
+
+absl::Status Janitor::RemoveGroup(GroupId id, bool force, absl::Time deadline) {
+  if (coordinator_->HasLiveRuns(id)) {
+    return absl::FailedPreconditionError(ToString(id) + " has not ended; cancel it first");
+  }
+  ASSIGN_OR_RETURN(const auto runs, store_->RunsOf(id));
+  // A run's files have gone on to the run that resumed it. If that succeeded, they are no loss.
+  std::set<int> finished_points;
+  std::vector<std::pair<JobId, bool>> removals;
+  for (const auto& [job, point] : std::views::reverse(runs)) {
+    ASSIGN_OR_RETURN(const JobRecord run, store_->GetJob(job));
+    removals.emplace_back(job, force || finished_points.contains(point));
+    if (!removals.back().second) RETURN_IF_ERROR(CheckHoldsNoWork(run));
+    if (run.job().state() == v1::JOB_STATE_SUCCEEDED) finished_points.insert(point);
+  }
+  for (const auto& [job, forced] : removals) {
+    const absl::StatusOr<JobRecord> record = coordinator_->Remove(job, forced, deadline);
+    if (absl::IsNotFound(record.status())) continue;
+    RETURN_IF_ERROR(record.status());
+    LogIfError(RemoveFiles(*record));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Janitor::CheckHoldsNoWork(const JobRecord& ended) const {
+  RETURN_IF_ERROR(CheckFetched(ended.job()));
+  const std::string work = files_->WorkAtStake(ended);
+  if (work.empty()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("job ", ended.id(), " ", work, ", and --force removes it all the same"));
 }
 
 void Janitor::Tidy(const JobRecord& record) {

@@ -29,10 +29,13 @@ class Janitor {
 
   // Removes an ended job, with its logs, folders and secrets. Its blobs follow shortly.
   absl::Status Remove(JobId id, bool force, absl::Time deadline);
+  // The same for all the runs of a group. If one holds work, none is removed.
+  absl::Status RemoveGroup(GroupId id, bool force, absl::Time deadline);
   // Soon removes the private files of an ended job that are safe in its results.
   void Tidy(const JobRecord& record);
 
  private:
+  absl::Status CheckHoldsNoWork(const JobRecord& ended) const;
   void Run();
   absl::Status RemoveFiles(const JobRecord& record);
   // Lets the manifests with these digests go, and what they list.

@@ -4,6 +4,7 @@
 
 #include "absl/functional/overload.h"
 #include "absl/log/log.h"
+#include "server/jobs/groups.h"
 #include "server/jobs/records.h"
 
 namespace trainshed::server {
@@ -13,10 +14,18 @@ LiveJob& LiveJobs::Add(JobRecord record) {
   job.record = std::move(record);
   for (const JobId source : DirectSources(job.record.job().spec()))
     heirs_.emplace(source, JobId{job.record.id()});
+  if (const std::optional<GroupId> group = GroupOf(job.record.job().spec())) {
+    groups_[*group].runs.insert(JobId{job.record.id()});
+  }
   return job;
 }
 
 void LiveJobs::Drop(JobId id) {
+  if (const std::optional<GroupId> group = GroupOf(jobs_.at(id).record.job().spec())) {
+    std::set<JobId>& runs = groups_.at(*group).runs;
+    runs.erase(id);
+    if (runs.empty()) groups_.erase(*group);
+  }
   for (const JobId source : DirectSources(jobs_.at(id).record.job().spec()))
     heirs_.erase({source, id});
   jobs_.erase(id);
@@ -25,6 +34,37 @@ void LiveJobs::Drop(JobId id) {
 std::optional<JobId> LiveJobs::HeirOf(JobId id) const {
   const auto found = heirs_.lower_bound({id, JobId{}});
   return found != heirs_.end() && found->first == id ? std::optional(found->second) : std::nullopt;
+}
+
+std::vector<JobId> LiveJobs::RunsOf(GroupId group) const {
+  const auto found = groups_.find(group);
+  if (found == groups_.end()) return {};
+  return {found->second.runs.begin(), found->second.runs.end()};
+}
+
+void LiveJobs::SetTrial(const GroupRecord& group) {
+  groups_.at(GroupId{group.id()}).record = group;
+}
+
+absl::Status LiveJobs::LoadTrial(JobId job) {
+  const std::optional<GroupId> group = GroupOf(jobs_.at(job).record.job().spec());
+  if (!group || groups_.at(*group).record.id() != 0) return absl::OkStatus();
+  const absl::StatusOr<GroupRecord> record = store_->GetGroup(*group);
+  if (record.ok()) SetTrial(*record);
+  return absl::IsNotFound(record.status()) ? absl::OkStatus() : record.status();
+}
+
+void LiveJobs::JudgeIfOnTrial(const JobRecord& ended) {
+  const std::optional<GroupId> id = GroupOf(ended.job().spec());
+  if (!id || !groups_.at(*id).record.has_trial()) return;
+  Group& group = groups_.at(*id);
+  if (JudgeRun(ended, group.record)) {
+    const std::string why = "Cancelled because " + group.record.halt();
+    for (const JobId run : group.runs) {
+      halts_.emplace_back(scheduler::CancelRequested{.job = run, .summary = why});
+    }
+  }
+  other_changes_.UpdateGroup(group.record);
 }
 
 LiveJob* LiveJobs::Find(JobId id) {
@@ -44,18 +84,20 @@ JobRecord& LiveJobs::Change(JobId id) {
 
 void LiveJobs::Write(const scheduler::Action& action, absl::Time now) {
   std::visit(
-      absl::Overload{[&](const scheduler::SaveProfile& save) {
-                       profile_changes_.SaveProfile(ToRecord(save.profile));
-                     },
-                     [&](const scheduler::ForgetProfile& forget) {
-                       profile_changes_.RemoveProfile(forget.key);
-                     },
-                     [&](const auto& decision) { Record(decision, now, Change(decision.job)); }},
+      absl::Overload{
+          [&](const scheduler::SaveProfile& save) {
+            other_changes_.SaveProfile(ToRecord(save.profile));
+          },
+          [&](const scheduler::ForgetProfile& forget) { other_changes_.RemoveProfile(forget.key); },
+          [&](const auto& decision) { Record(decision, now, Change(decision.job)); }},
       action);
+  if (const auto* end = std::get_if<scheduler::EndJob>(&action)) {
+    JudgeIfOnTrial(jobs_.at(end->job).record);
+  }
 }
 
 absl::StatusOr<std::set<JobId>> LiveJobs::Commit() {
-  Store::Batch batch = profile_changes_;
+  Store::Batch batch = other_changes_;
   for (const JobId id : changed_) batch.UpdateJob(jobs_.at(id).record);
   absl::Status status = batch.empty() ? absl::OkStatus() : CommitUrgently(batch);
   if (status.ok() != error_.ok()) {
@@ -63,7 +105,7 @@ absl::StatusOr<std::set<JobId>> LiveJobs::Commit() {
   }
   error_ = status;
   if (!status.ok()) return status;
-  profile_changes_ = {};
+  other_changes_ = {};
   return std::exchange(changed_, {});
 }
 

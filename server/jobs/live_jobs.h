@@ -4,6 +4,7 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -66,6 +67,16 @@ class LiveJobs {
   // A live job that starts with the files of job `id`, if there is one.
   std::optional<JobId> HeirOf(JobId id) const;
 
+  std::vector<JobId> RunsOf(GroupId group) const;
+  bool HasRuns(GroupId group) const { return groups_.contains(group); }
+  // Each has the ends of the group's runs judged, while it is on trial. The group, or the job,
+  // must have been added.
+  void SetTrial(const GroupRecord& group);
+  absl::Status LoadTrial(JobId job);
+  // What the groups that have turned out to be broken ask of the scheduler. The caller must write
+  // its decisions before the next Commit.
+  std::vector<scheduler::Event> TakeHalts() { return std::exchange(halts_, {}); }
+
   // The job's record, to be committed by the next Commit.
   JobRecord& Change(JobId id);
   void Write(const scheduler::Action& action, absl::Time now);
@@ -80,13 +91,24 @@ class LiveJobs {
   const absl::Status& error() const { return error_; }
 
  private:
+  struct Group {
+    std::set<JobId> runs;
+    // Empty until it has been loaded.
+    GroupRecord record;
+  };
+
+  void JudgeIfOnTrial(const JobRecord& ended);
+
   Store* store_;
   DiskReserve* reserve_;
   std::map<JobId, LiveJob> jobs_;
   // Each is a job, and a live one that starts with its files.
   std::set<std::pair<JobId, JobId>> heirs_;
   std::set<JobId> changed_;
-  Store::Batch profile_changes_;
+  std::map<GroupId, Group> groups_;
+  std::vector<scheduler::Event> halts_;
+  // To profiles and groups.
+  Store::Batch other_changes_;
   absl::Status error_;
 };
 

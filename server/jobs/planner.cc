@@ -18,7 +18,7 @@
 #include "base/text.h"
 #include "base/trainer_protocol.h"
 #include "nlohmann/json.hpp"
-#include "server/jobs/capped_child.h"
+#include "server/machine/capped_child.h"
 
 namespace trainshed::server {
 namespace {

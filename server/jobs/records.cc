@@ -8,16 +8,19 @@
 #include "absl/strings/str_join.h"
 #include "base/rpc/time.h"
 #include "server/jobs/spec.h"
+#include "server/sweep/placeholders.h"
 
 namespace trainshed::server {
 namespace {
 
 using scheduler::StopKind;
 
-static_assert(static_cast<int>(Cause::kTransientIo) == v1::CAUSE_TRANSIENT_IO);
+static_assert(static_cast<int>(Cause::kPreempted) == v1::CAUSE_PREEMPTED);
 static_assert(static_cast<int>(scheduler::BudgetSource::kFirstRun) == v1::BUDGET_SOURCE_FIRST_RUN);
 static_assert(static_cast<int>(scheduler::DeviceKind::kHip) == v1::DEVICE_KIND_HIP);
-static_assert(static_cast<int>(StopKind::kWorkerFailed) == store::v1::STOP_KIND_WORKER_FAILED);
+static_assert(static_cast<int>(StopKind::kPreempt) == store::v1::STOP_KIND_PREEMPT);
+static_assert(static_cast<int>(scheduler::ParkReason::kIdle) == store::v1::PARK_REASON_IDLE);
+static_assert(static_cast<int>(scheduler::ParkStep::kReturning) == store::v1::PARK_STEP_RETURNING);
 static_assert(static_cast<int>(scheduler::Phase::kDelivering) == v1::PHASE_DELIVERING);
 
 const v1::Attempt& LastAttempt(const JobRecord& record) {
@@ -34,6 +37,12 @@ scheduler::BudgetSource SourceOf(v1::BudgetSource source) {
 
 // A worker runs beside its job, so no sum may overflow on what it says.
 Bytes Plausible(int64_t size) { return std::clamp<Bytes>(size, 0, GiB(1 << 20)); }
+
+scheduler::CpuUse ToCpuUse(const v1::CpuUse& use) {
+  // A NaN fails the comparison too.
+  const auto plausible = [](double cpus) { return cpus > 0 ? std::min(cpus, 1e5) : 0; };
+  return {plausible(use.demand()), plausible(use.least_demand()), FromProto(use.time())};
+}
 
 void CopyResult(const v1::AttemptResult& result, v1::Attempt& attempt) {
   attempt.set_summary(result.summary());
@@ -81,6 +90,7 @@ void CopyHistory(const scheduler::History& history, store::v1::History& stored) 
   stored.mutable_faulted_gpus()->Assign(history.faulted_gpus.begin(), history.faulted_gpus.end());
   stored.set_fell_back(history.fell_back);
   stored.set_prepared(history.prepared);
+  stored.set_preemptions(history.preemptions);
   stored.set_microbatch(history.microbatch);
   *stored.mutable_run_time() = ToProto(history.run_time);
 }
@@ -133,11 +143,20 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
                   .fell_back = history.fell_back(),
                   .microbatch = history.microbatch(),
                   .run_time = FromProto(history.run_time()),
-                  .prepared = history.prepared()}};
+                  .prepared = history.prepared(),
+                  .preemptions = history.preemptions()},
+      .suspended = record.job().suspended()};
   if (!record.has_live()) return job;
   const v1::Attempt& attempt = LastAttempt(record);
   job.attempt.emplace().workers = record.live().workers_size();
   job.attempt->prepare_only = record.live().prepare_only();
+  job.attempt->threads = attempt.threads();
+  job.attempt->idle = record.live().idle();
+  if (const store::v1::Parking& parking = record.live().parking(); record.live().has_parking()) {
+    job.attempt->parking = {static_cast<scheduler::ParkReason>(parking.reason()),
+                            static_cast<scheduler::ParkStep>(parking.step()),
+                            attempt.parked_bytes(), parking.needed_bytes()};
+  }
   std::vector<scheduler::Share>& shares = job.attempt->shares;
   shares.push_back(
       {.budget = attempt.host_budget_bytes(), .source = SourceOf(attempt.host_budget_source())});
@@ -159,8 +178,10 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
 }
 
 scheduler::Profile FromRecord(const store::v1::Profile& profile) {
-  return {
-      profile.key(), {profile.peak_bytes().begin(), profile.peak_bytes().end()}, profile.recency()};
+  return {profile.key(),
+          {profile.peak_bytes().begin(), profile.peak_bytes().end()},
+          profile.recency(),
+          ToCpuUse(profile.cpu())};
 }
 
 store::v1::Profile ToRecord(const scheduler::Profile& profile) {
@@ -168,6 +189,9 @@ store::v1::Profile ToRecord(const scheduler::Profile& profile) {
   record.set_key(profile.key);
   record.mutable_peak_bytes()->Add(profile.peaks.begin(), profile.peaks.end());
   record.set_recency(profile.recency);
+  record.mutable_cpu()->set_demand(profile.cpu.demand);
+  record.mutable_cpu()->set_least_demand(profile.cpu.least_demand);
+  *record.mutable_cpu()->mutable_time() = ToProto(profile.cpu.time);
   return record;
 }
 
@@ -196,7 +220,27 @@ void Record(const scheduler::StartAttempt& action, absl::Time now, JobRecord& re
   }
   attempt.set_placement(action.placement);
   attempt.set_microbatch(action.microbatch);
+  attempt.set_threads(action.threads);
   *attempt.mutable_start_time() = ToProto(now);
+}
+
+void Record(const scheduler::UpdateJob& action, absl::Time /*now*/, JobRecord& record) {
+  record.mutable_job()->set_suspended(action.suspended);
+  v1::JobSpec& spec = *record.mutable_job()->mutable_spec();
+  spec.set_priority(action.priority);
+  spec.clear_timeout();
+  if (action.timeout != absl::InfiniteDuration()) *spec.mutable_timeout() = ToProto(action.timeout);
+}
+
+void Record(const scheduler::SetParking& action, absl::Time /*now*/, JobRecord& record) {
+  store::v1::LiveAttempt& live = *record.mutable_live();
+  live.set_idle(action.idle);
+  LastAttempt(record).set_parked_bytes(action.parking ? action.parking->size : 0);
+  if (!action.parking) return live.clear_parking();
+  store::v1::Parking& parking = *live.mutable_parking();
+  parking.set_reason(static_cast<store::v1::ParkReason>(action.parking->reason));
+  parking.set_step(static_cast<store::v1::ParkStep>(action.parking->step));
+  parking.set_needed_bytes(action.parking->needed);
 }
 
 void Record(const scheduler::SetBudget& action, absl::Time /*now*/, JobRecord& record) {
@@ -220,6 +264,7 @@ void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& reco
   v1::Attempt& attempt = LastAttempt(record);
   CopyResult(DecidingResult(record), attempt);
   attempt.clear_phase();
+  attempt.clear_parked_bytes();
   attempt.set_cause(static_cast<v1::Cause>(action.cause));
   attempt.set_recovery(action.recovery);
   *attempt.mutable_end_time() = ToProto(now);
@@ -245,10 +290,24 @@ void Record(const scheduler::EndJob& action, absl::Time now, JobRecord& record) 
   const bool took_retries = job.state() == v1::JOB_STATE_SUCCEEDED && job.attempts_size() > 1;
   job.set_summary(took_retries ? DescribeLateSuccess(job) : action.summary);
   *job.mutable_end_time() = ToProto(now);
+  job.clear_suspended();
+}
+
+v1::JobSpec WithUpdates(v1::JobSpec spec, const v1::Job& job) {
+  spec.set_priority(job.spec().priority());
+  spec.clear_timeout();
+  if (job.spec().has_timeout()) *spec.mutable_timeout() = job.spec().timeout();
+  return spec;
 }
 
 bool HasUnfetchedResults(const v1::Job& job) {
   return job.has_results() && !job.results().fetched();
+}
+
+absl::Status CheckFetched(const v1::Job& job) {
+  if (!HasUnfetchedResults(job)) return absl::OkStatus();
+  return absl::FailedPreconditionError(absl::StrCat(
+      "job ", job.id(), " has results that were never fetched; fetch them, or use --force"));
 }
 
 std::vector<JobId> DirectSources(const v1::JobSpec& spec) {
@@ -298,6 +357,18 @@ v1::AttendResponse OrdersOf(const JobRecord& record) {
   for (const v1::DeviceUse& gpu : LastAttempt(record).devices()) {
     orders.add_gpus()->set_budget_bytes(gpu.budget_bytes());
   }
+  if (record.job().suspended() || record.live().has_parking()) {
+    const scheduler::Job job = ToSchedulerJob(record);
+    const scheduler::Attempt& attempt = job.attempt.value();
+    orders.set_frozen(job.IsFrozen());
+    orders.set_parked(attempt.parking && !attempt.IsAt(scheduler::ParkStep::kReturning));
+    orders.set_parked_bytes(attempt.parked_size());
+  }
+  if (const absl::Duration timeout = FromProto(record.job().spec().timeout());
+      timeout > absl::ZeroDuration()) {
+    *orders.mutable_timeout() = ToProto(timeout);
+    *orders.mutable_time_left() = ToProto(timeout - FromProto(record.history().run_time()));
+  }
   if (record.live().has_stop()) {
     orders.mutable_stop()->set_graceful(record.live().stop().graceful());
     orders.mutable_stop()->set_cancelled(record.live().stop().kind() ==
@@ -324,11 +395,12 @@ v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec sp
     *claim_response.mutable_previous() = record.job().attempts(attempt.number() - 2);
   claim_response.set_notice(attempt.placement());
   claim_response.set_prepare_only(record.live().prepare_only());
-  claim_response.set_threads(spec.cpus());
+  claim_response.set_threads(spec.cpus() > 0 ? spec.cpus() : attempt.threads());
   claim_response.set_microbatch(attempt.microbatch());
-  if (const absl::Duration timeout = FromProto(spec.timeout()); timeout > absl::ZeroDuration()) {
-    *claim_response.mutable_time_left() = ToProto(timeout - FromProto(record.history().run_time()));
+  if (const v1::AttendResponse orders = OrdersOf(record); orders.has_time_left()) {
+    *claim_response.mutable_time_left() = orders.time_left();
   }
+  FillVariables(spec);
   *claim_response.mutable_spec() = std::move(spec);
   return claim_response;
 }
@@ -376,7 +448,10 @@ scheduler::UsageReported ToEvent(AttemptId attempt, const v1::AttendRequest& usa
                                  .phase = static_cast<scheduler::Phase>(PhaseOf(usage)),
                                  .run_time = FromProto(usage.run_time()),
                                  .busy = usage.busy(),
-                                 .has_helpers = usage.has_helpers()};
+                                 .has_helpers = usage.has_helpers(),
+                                 .parked = usage.parked()};
+  if (usage.has_park_obstacle()) event.park_obstacle = usage.park_obstacle();
+  if (usage.has_cpu()) event.cpu = ToCpuUse(usage.cpu());
   for (const v1::GpuUsage& gpu : usage.gpus()) {
     event.gpus.push_back({Plausible(gpu.used_bytes()), Plausible(gpu.peak_bytes()),
                           Plausible(gpu.wanted_bytes()), gpu.escaped()});
@@ -399,7 +474,8 @@ scheduler::Outcome ToOutcome(const v1::AttemptResult& result) {
       .no_retry = result.no_retry(),
       .set_aside = result.set_aside(),
       .gpu_peak = result.peak_gpu_bytes().empty() ? 0 : std::ranges::max(result.peak_gpu_bytes()),
-      .gpu_needed = Plausible(result.needed_gpu_bytes())};
+      .gpu_needed = Plausible(result.needed_gpu_bytes()),
+      .cpu = ToCpuUse(result.cpu())};
 }
 
 }  // namespace trainshed::server

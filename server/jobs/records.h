@@ -21,13 +21,20 @@ store::v1::Profile ToRecord(const scheduler::Profile& profile);
 
 // Each writes one of the scheduler's decisions into the job's record.
 void Record(const scheduler::StartAttempt& action, absl::Time now, JobRecord& record);
+void Record(const scheduler::UpdateJob& action, absl::Time now, JobRecord& record);
+void Record(const scheduler::SetParking& action, absl::Time now, JobRecord& record);
 void Record(const scheduler::SetBudget& action, absl::Time now, JobRecord& record);
 void Record(const scheduler::StopAttempt& action, absl::Time now, JobRecord& record);
 void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& record);
 void Record(const scheduler::EndJob& action, absl::Time now, JobRecord& record);
 
+// A stored spec is as it was submitted. This has the priority and timeout that the job has now.
+v1::JobSpec WithUpdates(v1::JobSpec spec, const v1::Job& job);
+
 // Whether removing the job would lose something that its owner has no copy of.
 bool HasUnfetchedResults(const v1::Job& job);
+// FAILED_PRECONDITION if it would.
+absl::Status CheckFetched(const v1::Job& job);
 
 // The jobs whose files one with this spec starts with.
 std::vector<JobId> DirectSources(const v1::JobSpec& spec);

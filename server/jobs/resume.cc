@@ -52,6 +52,7 @@ absl::StatusOr<v1::JobSpec> SpecToResume(v1::JobSpec spec, const v1::ResumeJobRe
   changes.clear_code();
   changes.clear_code_fingerprint();
   changes.clear_checkpoint_key();
+  changes.clear_run();
   if (request.same_code() && spec.has_workdir() && spec.code().empty() && !spec.built_in()) {
     return absl::FailedPreconditionError("--same-code: the server kept no copy of that job's code");
   }

@@ -380,6 +380,16 @@ std::string CheckpointKeyOf(const v1::JobSpec& spec) {
   return std::move(hasher).Finish().substr(0, 16);
 }
 
+absl::StatusOr<scheduler::UpdateRequested> ToUpdate(const v1::UpdateJobRequest& request) {
+  RETURN_IF_ERROR(CheckDuration("the timeout", request.timeout()));
+  scheduler::UpdateRequested update;
+  if (request.has_priority()) update.priority = request.priority();
+  if (request.has_timeout()) update.timeout = ZeroIsNever(request.timeout());
+  if (request.has_suspended()) update.suspended = request.suspended();
+  if (request.has_idle()) update.idle = request.idle();
+  return update;
+}
+
 scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::string profile_key) {
   scheduler::Request request{
       .profile_key = std::move(profile_key),
@@ -395,7 +405,11 @@ scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::st
       .timeout = ZeroIsNever(spec.timeout()),
       .lease = ZeroIsNever(spec.lease()),
       .owner = std::move(owner),
-      .has_environment = spec.has_packages()};
+      .has_environment = spec.has_packages(),
+      .preemptible = spec.preemptible(),
+      .interactive = spec.has_terminal(),
+      .group = static_cast<int64_t>(ParseGroupId(spec.run().group()).value_or(GroupId{0})),
+      .max_parallel = spec.run().max_parallel()};
   for (const std::string& text : AwaitedJobs(spec)) {
     if (const absl::StatusOr<JobId> id = ParseJobId(text); id.ok()) request.after.push_back(*id);
   }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "scheduler/job.h"
-#include "trainshed/v1/spec.pb.h"
+#include "scheduler/events.h"
+#include "trainshed/v1/job_service.pb.h"
 
 namespace trainshed::server {
 
@@ -21,6 +21,9 @@ bool AsksForPackages(const v1::JobSpec& spec);
 // The jobs whose results it mounts; and with those, all that must succeed first.
 std::vector<std::string> InputJobs(const v1::JobSpec& spec);
 std::vector<std::string> AwaitedJobs(const v1::JobSpec& spec);
+
+// All but the job.
+absl::StatusOr<scheduler::UpdateRequested> ToUpdate(const v1::UpdateJobRequest& request);
 
 // The rest take normalized specs.
 

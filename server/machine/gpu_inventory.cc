@@ -109,7 +109,8 @@ void Attribute(const GpuSample& gpu, const Owners& owners, scheduler::GpuReading
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<GpuInventory>> GpuInventory::Open(const GpuSettings& settings,
-                                                                 const Executor* executor) {
+                                                                 const Executor* executor,
+                                                                 Path trials) {
   std::unique_ptr<GpuWatcher> watcher;
   if (!settings.chosen || !settings.chosen->empty()) {
     watcher = GpuWatcher::Start({.sysfs = settings.sysfs});
@@ -117,12 +118,16 @@ absl::StatusOr<std::unique_ptr<GpuInventory>> GpuInventory::Open(const GpuSettin
       RETURN_IF_ERROR(CheckChoice(*settings.chosen, watcher->Latest()));
     }
   }
-  return std::unique_ptr<GpuInventory>(new GpuInventory(settings, executor, std::move(watcher)));
+  return std::unique_ptr<GpuInventory>(
+      new GpuInventory(settings, executor, std::move(watcher), std::move(trials)));
 }
 
 GpuInventory::GpuInventory(GpuSettings settings, const Executor* executor,
-                           std::unique_ptr<GpuWatcher> watcher)
-    : settings_(std::move(settings)), executor_(executor), watcher_(std::move(watcher)) {}
+                           std::unique_ptr<GpuWatcher> watcher, Path trials)
+    : settings_(std::move(settings)),
+      executor_(executor),
+      watcher_(std::move(watcher)),
+      trials_(std::move(trials), settings_.park_timeout) {}
 
 void GpuInventory::Listen(std::function<void(Readings)> listener) {
   if (watcher_ == nullptr) return;
@@ -141,6 +146,7 @@ GpuInventory::Readings GpuInventory::Latest() const {
 
 void GpuInventory::SetActive(bool active) {
   if (active_.exchange(active) != active && watcher_ != nullptr) watcher_->SetActive(active);
+  if (!active && watcher_ != nullptr) trials_.Begin(Chosen(watcher_->Latest()));
 }
 
 void GpuInventory::Hurry() {
@@ -195,11 +201,13 @@ GpuInventory::Readings GpuInventory::Translate(const GpuDiscovery& discovery,
                         .trouble = gpu.trouble,
                         .used = gpu.used,
                         .utilization_percent = gpu.utilization_percent,
-                        .itemized = gpu.itemized});
+                        .itemized = gpu.itemized,
+                        .park_obstacle = trials_.ObstacleOn(gpu)});
     if (gpu.trouble.empty() && readings.back().limits.headroom >= gpu.total) {
       readings.back().trouble = "its headroom leaves nothing for jobs";
     }
     Attribute(gpu, owners, readings.back());
+    if (trials_.IsUnderWay(gpu)) readings.back().known_others += ParkTrials::kMemory;
   }
   return {std::move(readings), std::move(search)};
 }
@@ -241,7 +249,21 @@ std::vector<v1::Protection> GpuInventory::Protections() const {
                                 guard.ok()
                                     ? "refuses each CUDA or HIP allocation past a job's budget"
                                     : std::string(guard.status().message())));
+  protections.push_back(DescribeParking());
   return protections;
+}
+
+v1::Protection GpuInventory::DescribeParking() const {
+  std::map<std::string, int> obstacles;
+  for (const GpuSample& gpu : Chosen(watcher_->Latest())) ++obstacles[trials_.ObstacleOn(gpu)];
+  std::vector<std::string> parts;
+  for (const auto& [obstacle, count] : obstacles) {
+    parts.push_back(absl::StrCat(
+        obstacle.empty() ? "a job that must make room waits with its GPU memory on the host"
+                         : "a job that must make room is requeued, as " + obstacle,
+        obstacles.size() > 1 ? absl::StrCat(" (", Count(count, "GPU"), ")") : ""));
+  }
+  return Protect("GPU parking", obstacles.contains(""), absl::StrJoin(parts, "; "));
 }
 
 }  // namespace trainshed::server

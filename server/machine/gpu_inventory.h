@@ -12,6 +12,7 @@
 #include "server/config/settings.h"
 #include "server/executor/executor.h"
 #include "server/machine/gpu/watcher.h"
+#include "server/machine/park_trials.h"
 
 namespace trainshed::server {
 
@@ -33,13 +34,14 @@ class GpuInventory {
   };
 
   // INVALID_ARGUMENT if the settings name a GPU that is known not to be there. `executor` must
-  // outlive it.
+  // outlive it. The outcomes of trials of parking are kept in `trials`.
   static absl::StatusOr<std::unique_ptr<GpuInventory>> Open(const GpuSettings& settings,
-                                                            const Executor* executor);
+                                                            const Executor* executor, Path trials);
 
   // As in GpuWatcher.
   void Listen(std::function<void(Readings)> listener);
   Readings Latest() const;
+  // While no job is alive, parking is tried on any GPU that has not had its trial.
   void SetActive(bool active);
   void Hurry();
   void Refresh();
@@ -50,10 +52,12 @@ class GpuInventory {
   std::vector<v1::Protection> Protections() const;
 
  private:
-  GpuInventory(GpuSettings settings, const Executor* executor, std::unique_ptr<GpuWatcher> watcher);
+  GpuInventory(GpuSettings settings, const Executor* executor, std::unique_ptr<GpuWatcher> watcher,
+               Path trials);
 
   std::vector<GpuSample> Chosen(std::vector<GpuSample> samples) const;
   std::string WhyNoneChosen() const;
+  v1::Protection DescribeParking() const;
   Readings Translate(const GpuDiscovery& discovery, std::vector<GpuSample> samples) const;
 
   const GpuSettings settings_;
@@ -61,6 +65,7 @@ class GpuInventory {
   // Null with --gpus none, so that no driver is even loaded.
   const std::unique_ptr<GpuWatcher> watcher_;
   std::atomic<bool> active_ = false;
+  ParkTrials trials_;
 };
 
 }  // namespace trainshed::server

@@ -44,6 +44,7 @@ struct Backend {
   // Calls come through the socket that only the server's own user can open.
   bool on_own_socket = false;
   absl::Duration pause_limit;
+  absl::Duration park_timeout;
   Bytes max_kept = 0;
   Bytes max_cache = 0;
   // The parts of it that never change, and the protections that do.

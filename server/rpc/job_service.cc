@@ -1,17 +1,14 @@
-#include <algorithm>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "server/jobs/log_cursor.h"
 #include "server/jobs/log_tail.h"
-#include "server/jobs/resume.h"
-#include "server/jobs/spec.h"
 #include "server/rpc/caller.h"
 #include "server/rpc/hub_reactor.h"
 #include "server/rpc/services.h"
+#include "server/rpc/submits.h"
 #include "server/rpc/views.h"
-#include "server/users/catalog.h"
 #include "trainshed/v1/job_service.grpc.pb.h"
 
 namespace trainshed::server {
@@ -58,97 +55,103 @@ class Follower final : public HubReactor<FollowReactor, v1::FollowJobResponse> {
   bool counted_ = false;
 };
 
-// To wait for another user's job would be to learn of it.
-absl::Status CheckAfter(const Backend& backend, const Caller& caller, const v1::JobSpec& spec) {
-  const std::vector<std::string> inputs = InputJobs(spec);
-  for (const std::string& text : AwaitedJobs(spec)) {
-    const absl::StatusOr<JobId> id = ParseJobId(text);
-    const absl::StatusOr<v1::Job> job = id.ok() ? backend.coordinator->Get(*id) : id.status();
-    if (job.ok() && !caller.MaySee(job->owner())) return NoSuchJob(job->id());
-    if (job.ok() && job->owner() != caller.name && std::ranges::count(inputs, text) > 0) {
-      return absl::PermissionDeniedError(
-          absl::StrCat("only its owner's jobs may read the results of job ", text));
-    }
-  }
-  return absl::OkStatus();
-}
+using WaitReactor = grpc::ServerWriteReactor<v1::WaitGroupResponse>;
 
-// A job that is run again has no client to pipe it anything. Given nothing, a command that read its
-// input the first time might well succeed at the wrong work.
-absl::Status CheckReadNoInput(const v1::Job& job) {
-  if (std::ranges::none_of(job.attempts(), &v1::Attempt::input_bytes)) return absl::OkStatus();
-  return absl::FailedPreconditionError(
-      absl::StrCat("job ", job.id(),
-                   " read input that was piped to it, which is not kept; pipe it to a new run"));
-}
+class GroupWaiter final : public HubReactor<WaitReactor, v1::WaitGroupResponse> {
+ public:
+  GroupWaiter(const Backend& backend, Caller caller, GroupId id)
+      : HubReactor(backend.followers, WakeKeyOf(id)),
+        backend_(backend),
+        caller_(std::move(caller)),
+        id_(id) {}
+
+ private:
+  absl::StatusOr<std::optional<v1::WaitGroupResponse>> Produce() override {
+    ASSIGN_OR_RETURN(const Principal principal, backend_.users->Renew(caller_));
+    RETURN_IF_ERROR(FindGroup(backend_, principal, ToString(id_)).status());
+    if (backend_.coordinator->HasLiveRuns(id_)) {
+      if (caller_.inside) backend_.coordinator->NoteWaiting(*caller_.inside, caller_.name);
+      return std::nullopt;
+    }
+    v1::WaitGroupResponse response;
+    ASSIGN_OR_RETURN(*response.mutable_group(), ViewGroup(backend_, principal, ToString(id_)));
+    done_ = response.group().queued() + response.group().running() == 0;
+    return done_ ? std::optional(std::move(response)) : std::nullopt;
+  }
+
+  bool IsDone() const override { return done_; }
+
+  const Backend& backend_;
+  const Caller caller_;
+  const GroupId id_;
+  bool done_ = false;
+};
 
 class JobService final
-    : public v1::JobService::WithCallbackMethod_FollowJob<v1::JobService::Service> {
+    : public v1::JobService::WithCallbackMethod_FollowJob<
+          v1::JobService::WithCallbackMethod_WaitGroup<v1::JobService::Service>> {
  public:
   explicit JobService(const Backend& backend) : backend_(backend) {}
 
   grpc::Status SubmitJob(grpc::ServerContext* context, const v1::SubmitJobRequest* request,
                          v1::SubmitJobResponse* response) override {
     return Serve(context, [&](const Caller& caller) -> absl::Status {
-      RETURN_IF_ERROR(CheckAfter(backend_, caller, request->spec()));
-      ASSIGN_OR_RETURN(v1::JobSpec spec, ApplyCatalog(*backend_.catalog, caller, request->spec()));
-      spec.clear_code();
-      spec.clear_resume_from();
-      spec.set_default_python(request->spec().python().empty() && !spec.python().empty());
-      spec.set_checkpoint_key(CheckpointKeyOf(spec));
-      ASSIGN_OR_RETURN(*response->mutable_job(),
-                       backend_.intake->Submit({caller.name, std::move(spec),
-                                                request->idempotency_key(), caller.deadline}));
+      ASSIGN_OR_RETURN(*response->mutable_job(), SubmitOneJob(backend_, caller, *request));
       return absl::OkStatus();
     });
+  }
+
+  grpc::Status SubmitSweep(grpc::ServerContext* context, const v1::SubmitSweepRequest* request,
+                           v1::SubmitSweepResponse* response) override {
+    return Serve(context, [&](const Caller& caller) -> absl::Status {
+      ASSIGN_OR_RETURN(const GroupId id, SubmitGroup(backend_, caller, *request));
+      ASSIGN_OR_RETURN(*response->mutable_group(), ViewGroup(backend_, caller, ToString(id)));
+      return absl::OkStatus();
+    });
+  }
+
+  grpc::Status GetGroup(grpc::ServerContext* context, const v1::GetGroupRequest* request,
+                        v1::GetGroupResponse* response) override {
+    return Serve(context, [&](const Caller& caller) -> absl::Status {
+      ASSIGN_OR_RETURN(*response->mutable_group(), ViewGroup(backend_, caller, request->id()));
+      if (caller.inside) backend_.coordinator->NoteWaiting(*caller.inside, caller.name);
+      return absl::OkStatus();
+    });
+  }
+
+  using Service::WaitGroup;
+  WaitReactor* WaitGroup(grpc::CallbackServerContext* context,
+                         const v1::WaitGroupRequest* request) override {
+    const absl::StatusOr<Caller> caller = IdentifyUser(backend_, *context);
+    if (!caller.ok()) return new Refusal<WaitReactor>(caller.status());
+    const std::optional<GroupId> id = ParseGroupId(request->id());
+    if (!id) return new Refusal<WaitReactor>(NoSuchGroup(request->id()));
+    const auto waiter = std::make_shared<GroupWaiter>(backend_, *caller, *id);
+    backend_.followers->Add(WakeKeyOf(*id), waiter);
+    return waiter.get();
   }
 
   grpc::Status RerunJob(grpc::ServerContext* context, const v1::RerunJobRequest* request,
                         v1::RerunJobResponse* response) override {
     return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) -> absl::Status {
-      ASSIGN_OR_RETURN(const v1::Job job, backend_.coordinator->Get(id));
-      if (!HasEnded(job)) {
-        return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " has not ended"));
-      }
-      ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
-      RETURN_IF_ERROR(CheckReadNoInput(job));
-      spec.clear_piped_input();
-      spec.clear_after();
-      spec.clear_code();
-      // In place it runs today's code, of which Git has not been asked.
-      if (spec.has_workdir()) spec.clear_checkout();
-      RETURN_IF_ERROR(ApplyCatalog(*backend_.catalog, caller, spec).status());
-      ASSIGN_OR_RETURN(*response->mutable_job(),
-                       backend_.intake->Submit({job.owner(), std::move(spec),
-                                                request->idempotency_key(), caller.deadline}));
+      ASSIGN_OR_RETURN(*response->mutable_job(), RerunOneJob(backend_, caller, id, *request));
       return absl::OkStatus();
     });
   }
 
   grpc::Status ResumeJob(grpc::ServerContext* context, const v1::ResumeJobRequest* request,
                          v1::ResumeJobResponse* response) override {
-    return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) -> absl::Status {
-      ASSIGN_OR_RETURN(const JobRecord record, backend_.store->GetJob(id));
-      const v1::Job& job = record.job();
-      if (!HasEnded(job)) {
-        return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " has not ended"));
-      }
-      if (job.owner() != caller.name) {
-        return absl::PermissionDeniedError(
-            absl::StrCat("only its owner may resume job ", job.id()));
-      }
-      ASSIGN_OR_RETURN(v1::JobSpec spec, backend_.store->GetSpec(id));
-      ASSIGN_OR_RETURN(spec, SpecToResume(std::move(spec), *request));
-      if (request->changes().command().empty()) RETURN_IF_ERROR(CheckReadNoInput(job));
-      spec.clear_piped_input();
-      spec.set_resume_from(backend_.files->ResumePoint(record));
-      RETURN_IF_ERROR(CheckAfter(backend_, caller, spec));
-      ASSIGN_OR_RETURN(spec, ApplyCatalog(*backend_.catalog, caller, std::move(spec)));
-      ASSIGN_OR_RETURN(*response->mutable_job(),
-                       backend_.intake->Submit({caller.name, std::move(spec),
-                                                request->idempotency_key(), caller.deadline}));
-      return absl::OkStatus();
-    });
+    return ServeEither(
+        context, request->id(),
+        [&](const Caller& caller, JobId id) -> absl::Status {
+          ASSIGN_OR_RETURN(*response->mutable_job(), ResumeOneJob(backend_, caller, id, *request));
+          return absl::OkStatus();
+        },
+        [&](const Caller& caller, const GroupRecord& group) -> absl::Status {
+          RETURN_IF_ERROR(ResumeGroup(backend_, caller, group, *request));
+          ASSIGN_OR_RETURN(*response->mutable_group(), ViewGroup(backend_, caller, request->id()));
+          return absl::OkStatus();
+        });
   }
 
   grpc::Status GetJob(grpc::ServerContext* context, const v1::GetJobRequest* request,
@@ -196,11 +199,36 @@ class JobService final
 
   grpc::Status CancelJob(grpc::ServerContext* context, const v1::CancelJobRequest* request,
                          v1::CancelJobResponse* response) override {
-    return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) -> absl::Status {
-      ASSIGN_OR_RETURN(*response->mutable_job(),
-                       backend_.coordinator->Cancel(id, request->force(), caller.deadline));
-      return absl::OkStatus();
-    });
+    Coordinator& coordinator = *backend_.coordinator;
+    return ServeEither(
+        context, request->id(),
+        [&](const Caller& caller, JobId id) -> absl::Status {
+          RETURN_IF_ERROR(coordinator.Cancel({id}, request->force(), caller.deadline));
+          ASSIGN_OR_RETURN(*response->mutable_job(), coordinator.Get(id));
+          return absl::OkStatus();
+        },
+        [&](const Caller& caller, const GroupRecord& group) {
+          return coordinator.Cancel(coordinator.LiveRuns(GroupId{group.id()}), request->force(),
+                                    caller.deadline);
+        });
+  }
+
+  grpc::Status UpdateJob(grpc::ServerContext* context, const v1::UpdateJobRequest* request,
+                         v1::UpdateJobResponse* response) override {
+    Coordinator& coordinator = *backend_.coordinator;
+    return ServeEither(
+        context, request->id(),
+        [&](const Caller& caller, JobId id) -> absl::Status {
+          RETURN_IF_ERROR(coordinator.Update({id}, *request, caller.deadline));
+          ASSIGN_OR_RETURN(*response->mutable_job(), coordinator.Get(id));
+          if (!HasEnded(response->job())) return absl::OkStatus();
+          return absl::FailedPreconditionError(absl::StrCat("job ", request->id(), " has ended"));
+        },
+        [&](const Caller& caller, const GroupRecord& group) {
+          const std::vector<JobId> runs = coordinator.LiveRuns(GroupId{group.id()});
+          if (runs.empty()) return absl::FailedPreconditionError(request->id() + " has ended");
+          return coordinator.Update(runs, *request, caller.deadline);
+        });
   }
 
   grpc::Status InterruptJob(grpc::ServerContext* context, const v1::InterruptJobRequest* request,
@@ -213,9 +241,15 @@ class JobService final
 
   grpc::Status RemoveJob(grpc::ServerContext* context, const v1::RemoveJobRequest* request,
                          v1::RemoveJobResponse* /*response*/) override {
-    return ServeJob(context, request->id(), [&](const Caller& caller, JobId id) {
-      return backend_.janitor->Remove(id, request->force(), caller.deadline);
-    });
+    return ServeEither(
+        context, request->id(),
+        [&](const Caller& caller, JobId id) {
+          return backend_.janitor->Remove(id, request->force(), caller.deadline);
+        },
+        [&](const Caller& caller, const GroupRecord& group) {
+          return backend_.janitor->RemoveGroup(GroupId{group.id()}, request->force(),
+                                               caller.deadline);
+        });
   }
 
   grpc::Status MarkFetched(grpc::ServerContext* context, const v1::MarkFetchedRequest* request,
@@ -269,6 +303,17 @@ class JobService final
       ASSIGN_OR_RETURN(const JobId id, ParseJobId(job));
       RETURN_IF_ERROR(ViewJob(backend_, caller, id).status());
       return handle(caller, id);
+    });
+  }
+
+  grpc::Status ServeEither(
+      const grpc::ServerContext* context, std::string_view id,
+      absl::FunctionRef<absl::Status(const Caller&, JobId)> handle_job,
+      absl::FunctionRef<absl::Status(const Caller&, const GroupRecord&)> handle_group) const {
+    if (!ParseGroupId(id)) return ServeJob(context, id, handle_job);
+    return Serve(context, [&](const Caller& caller) -> absl::Status {
+      ASSIGN_OR_RETURN(const GroupRecord group, FindGroup(backend_, caller, id));
+      return handle_group(caller, group);
     });
   }
 

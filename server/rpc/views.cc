@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
+#include "server/jobs/groups.h"
 
 namespace trainshed::server {
 namespace {
@@ -29,6 +30,37 @@ bool IsNamed(const v1::Job& job, const std::string& pattern) {
   return name == pattern || fnmatch(pattern.c_str(), name.c_str(), 0) == 0;
 }
 
+// Newest first.
+using Candidates = std::set<JobId, std::greater<>>;
+
+// Enough for a page of `size`, and to know whether there is another.
+absl::StatusOr<Candidates> FindJobs(const Backend& backend, const Principal& principal,
+                                    absl::FunctionRef<bool(v1::JobState)> wanted, JobId newest,
+                                    int size) {
+  const std::optional<std::string_view> owner =
+      principal.admin ? std::nullopt : std::optional<std::string_view>(principal.name);
+  // The live jobs first, so that one which ends meanwhile is found twice, and not missed.
+  const std::vector<JobId> live = backend.coordinator->ListLive(
+      owner, wanted(v1::JOB_STATE_QUEUED), wanted(v1::JOB_STATE_RUNNING), newest, size + 1);
+  Candidates ids(live.begin(), live.end());
+  for (const auto state :
+       {v1::JOB_STATE_SUCCEEDED, v1::JOB_STATE_FAILED, v1::JOB_STATE_CANCELLED}) {
+    if (!wanted(state)) continue;
+    ASSIGN_OR_RETURN(const std::vector<JobId> ended,
+                     backend.store->EndedJobs(owner, state, newest, size + 1));
+    ids.insert(ended.begin(), ended.end());
+  }
+  return ids;
+}
+
+absl::StatusOr<Candidates> FindRuns(const Backend& backend, const Principal& principal,
+                                    std::string_view id, JobId newest) {
+  ASSIGN_OR_RETURN(const GroupRecord group, FindGroup(backend, principal, id));
+  ASSIGN_OR_RETURN(std::vector<JobId> runs, LatestRuns(*backend.store, GroupId{group.id()}));
+  std::erase_if(runs, [&](JobId run) { return run > newest; });
+  return Candidates(runs.begin(), runs.end());
+}
+
 }  // namespace
 
 absl::StatusOr<v1::Job> ViewJob(const Backend& backend, const Principal& principal, JobId id) {
@@ -41,6 +73,21 @@ absl::StatusOr<v1::Job> ViewJob(const Backend& backend, const Principal& princip
                                 std::string_view id) {
   ASSIGN_OR_RETURN(const JobId parsed, ParseJobId(id));
   return ViewJob(backend, principal, parsed);
+}
+
+absl::StatusOr<GroupRecord> FindGroup(const Backend& backend, const Principal& principal,
+                                      std::string_view id) {
+  const std::optional<GroupId> parsed = ParseGroupId(id);
+  if (!parsed) return NoSuchGroup(id);
+  ASSIGN_OR_RETURN(GroupRecord group, backend.store->GetGroup(*parsed));
+  if (!principal.MaySee(group.group().owner())) return NoSuchGroup(id);
+  return group;
+}
+
+absl::StatusOr<v1::Group> ViewGroup(const Backend& backend, const Principal& principal,
+                                    std::string_view id) {
+  ASSIGN_OR_RETURN(const GroupRecord group, FindGroup(backend, principal, id));
+  return DescribeGroup(*backend.store, group);
 }
 
 absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Principal& principal,
@@ -57,19 +104,9 @@ absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Prin
   const auto wanted = [&](v1::JobState state) {
     return request.states().empty() || std::ranges::count(request.states(), state) > 0;
   };
-  const std::optional<std::string_view> owner =
-      principal.admin ? std::nullopt : std::optional<std::string_view>(principal.name);
-  // The live jobs first, so that one which ends meanwhile is found twice, and not missed.
-  const std::vector<JobId> live = backend.coordinator->ListLive(
-      owner, wanted(v1::JOB_STATE_QUEUED), wanted(v1::JOB_STATE_RUNNING), newest, size + 1);
-  std::set<JobId, std::greater<>> ids(live.begin(), live.end());
-  for (const auto state :
-       {v1::JOB_STATE_SUCCEEDED, v1::JOB_STATE_FAILED, v1::JOB_STATE_CANCELLED}) {
-    if (!wanted(state)) continue;
-    ASSIGN_OR_RETURN(const std::vector<JobId> ended,
-                     backend.store->EndedJobs(owner, state, newest, size + 1));
-    ids.insert(ended.begin(), ended.end());
-  }
+  ASSIGN_OR_RETURN(const Candidates ids,
+                   request.group().empty() ? FindJobs(backend, principal, wanted, newest, size)
+                                           : FindRuns(backend, principal, request.group(), newest));
   v1::ListJobsResponse page;
   size_t bytes = 0;
   for (int seen = 0; const JobId id : ids) {

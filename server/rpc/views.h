@@ -14,6 +14,10 @@ absl::StatusOr<v1::Job> ViewJob(const Backend& backend, const Principal& princip
 absl::StatusOr<v1::Job> ViewJob(const Backend& backend, const Principal& principal,
                                 std::string_view id);
 
+absl::StatusOr<GroupRecord> FindGroup(const Backend& backend, const Principal& principal,
+                                      std::string_view id);
+absl::StatusOr<v1::Group> ViewGroup(const Backend& backend, const Principal& principal,
+                                    std::string_view id);
 absl::StatusOr<v1::ListJobsResponse> ViewJobs(const Backend& backend, const Principal& principal,
                                               const v1::ListJobsRequest& request);
 

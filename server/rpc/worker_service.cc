@@ -74,6 +74,7 @@ class WorkerService final
       response->set_max_log_bytes(backend_.info.limits().max_log_bytes());
       response->set_max_kept_bytes(backend_.max_kept);
       response->set_max_cache_bytes(backend_.max_cache);
+      *response->mutable_park_timeout() = ToProto(backend_.park_timeout);
       response->set_log_bytes(backend_.logs->Size(worker));
       const absl::Duration wait = scheduler::GpuWaitLimit(
           backend_.pause_limit, response->spec().retry().on_demand(), response->gpus_size());

@@ -9,6 +9,8 @@ namespace trainshed::server {
 
 std::string ToString(JobId job) { return absl::StrCat(static_cast<int64_t>(job)); }
 
+std::string ToString(GroupId group) { return absl::StrCat("g", static_cast<int64_t>(group)); }
+
 std::string ToString(AttemptId attempt) {
   return absl::StrCat(ToString(attempt.job), ".", attempt.number);
 }
@@ -23,6 +25,13 @@ absl::StatusOr<JobId> ParseJobId(std::string_view text) {
     return NoSuchJob(text);
   }
   return JobId{number};
+}
+
+std::optional<GroupId> ParseGroupId(std::string_view text) {
+  int64_t number = 0;
+  const bool parsed = text.starts_with('g') && absl::SimpleAtoi(text.substr(1), &number) &&
+                      number > 0 && ToString(GroupId{number}) == text;
+  return parsed ? std::optional(GroupId{number}) : std::nullopt;
 }
 
 std::optional<AttemptId> ParseAttemptId(std::string_view text) {
@@ -45,7 +54,17 @@ std::optional<WorkerId> ParseWorkerId(std::string_view text) {
   return rank >= 0 && ToString(worker) == text ? std::optional(worker) : std::nullopt;
 }
 
+absl::Status NoSuchGroup(std::string_view id) {
+  return absl::NotFoundError(absl::StrCat("there is no group '", Printable(id, 100), "'"));
+}
+
 absl::Status NoSuchJob(std::string_view id) {
+  if (ParseGroupId(id)) {
+    return absl::NotFoundError(absl::StrCat("'", id,
+                                            "' is a group's ID, and this takes a job's; "
+                                            "`trainshed list --group ",
+                                            id, "` lists its runs"));
+  }
   return absl::NotFoundError(absl::StrCat("there is no job '", Printable(id, 100), "'"));
 }
 

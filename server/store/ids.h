@@ -12,6 +12,9 @@ namespace trainshed::server {
 
 using scheduler::JobId;
 
+// Rises in the order of submission, apart from the jobs' IDs.
+enum class GroupId : int64_t {};
+
 struct AttemptId {
   JobId job{};
   int number = 0;
@@ -33,6 +36,8 @@ std::string RankSuffix(int rank);
 
 // "17".
 std::string ToString(JobId job);
+// "g7".
+std::string ToString(GroupId group);
 // "17.2".
 std::string ToString(AttemptId attempt);
 // "17.2", or "17.2.r3".
@@ -40,9 +45,14 @@ std::string ToString(WorkerId worker);
 
 // Each reads only what ToString writes. Text that is no ID names no job, so it gets NoSuchJob.
 absl::StatusOr<JobId> ParseJobId(std::string_view text);
+std::optional<GroupId> ParseGroupId(std::string_view text);
 std::optional<AttemptId> ParseAttemptId(std::string_view text);
 std::optional<WorkerId> ParseWorkerId(std::string_view text);
 
 absl::Status NoSuchJob(std::string_view id);
+absl::Status NoSuchGroup(std::string_view id);
+
+// Streams are woken by job. Those that wait for a group stand under this ID, which no job has.
+inline JobId WakeKeyOf(GroupId group) { return JobId{-static_cast<int64_t>(group)}; }
 
 }  // namespace trainshed::server

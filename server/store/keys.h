@@ -13,6 +13,7 @@ namespace trainshed::server::keys {
 inline constexpr char kIdentity[] = "identity";
 inline constexpr char kFormat[] = "format";
 inline constexpr char kLastJob[] = "last-job";
+inline constexpr char kLastGroup[] = "last-group";
 inline constexpr std::string_view kJobs = "job/";
 inline constexpr std::string_view kLiveJobs = "live/";
 inline constexpr std::string_view kSpecs = "spec/";
@@ -29,6 +30,15 @@ inline std::string Of(std::string_view prefix, JobId id) {
 inline std::string Idempotency(std::string_view owner, std::string_view key) {
   return absl::StrCat("key/", owner.size(), "/", owner, key);
 }
+
+inline std::string Group(GroupId id) { return absl::StrCat("group/", ToString(id)); }
+
+inline std::string GroupIdempotency(std::string_view owner, std::string_view key) {
+  return "group-" + Idempotency(owner, key);
+}
+
+// The prefix of a group's runs.
+inline std::string RunsOf(std::string_view group) { return absl::StrCat("run/", group, "/"); }
 
 // The prefix of the jobs that ended in this state: one owner's, or with none everyone's.
 inline std::string Ended(std::optional<std::string_view> owner, int state) {

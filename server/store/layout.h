@@ -24,6 +24,7 @@ struct Layout {
   Path reserve() const { return home / "reserve"; }
   Path saved_flags() const { return home / "server.flags"; }
   Path plans() const { return home / "plans"; }
+  Path park_trials() const { return home / "parking"; }
   Path settings_file() const { return home / "server.conf"; }
   Path tls() const { return home / "tls"; }
   // For workers that have taken on another account, and so cannot open the server's own socket.

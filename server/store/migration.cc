@@ -50,7 +50,8 @@ absl::Status Store::Migrate() {
       // Format 1 kept the variables in the spec, and had no index of the jobs that have ended.
       if (record.environment().empty()) {
         ASSIGN_OR_RETURN(v1::JobSpec spec, GetSpec(JobId{record.id()}));
-        RETURN_IF_ERROR(PutSpec(record, std::move(spec), batch));
+        ASSIGN_OR_RETURN(const std::string environment, environments_.Take(spec));
+        PutSpec(record, spec, environment, batch);
       }
       batch.UpdateJob(record);
     }

@@ -175,6 +175,10 @@ void Store::Batch::RemoveJob(const JobRecord& record) {
     changes_.emplace_back(keys::Idempotency(record.job().owner(), record.idempotency_key()),
                           std::nullopt);
   }
+  if (const v1::JobSpec& spec = record.job().spec(); spec.has_run()) {
+    changes_.emplace_back(keys::Of(keys::RunsOf(spec.run().group()), JobId{record.id()}),
+                          std::nullopt);
+  }
 }
 
 void Store::Batch::SaveProfile(const store::v1::Profile& profile) {
@@ -274,28 +278,40 @@ absl::Status Store::Recover() {
 }
 
 absl::Status Store::AddJob(JobRecord& record, v1::JobSpec spec) {
-  const JobId id{record.id()};
-  Batch batch;
-  RETURN_IF_ERROR(PutSpec(record, std::move(spec), batch));
-  batch.UpdateJob(record);
-  batch.changes_.emplace_back(keys::Of(keys::kLiveJobs, id), ToString(id));
-  batch.changes_.emplace_back(keys::kLastJob, ToString(id));
-  if (!record.idempotency_key().empty()) {
-    batch.changes_.emplace_back(keys::Idempotency(record.job().owner(), record.idempotency_key()),
-                                ToString(id));
+  return AddJobs({&record, 1}, std::move(spec), [](size_t, v1::JobSpec&) {}, {});
+}
+
+absl::Status Store::AddJobs(std::span<JobRecord> records, v1::JobSpec spec,
+                            absl::FunctionRef<void(size_t, v1::JobSpec&)> adapt, Batch batch) {
+  ASSIGN_OR_RETURN(const std::string environment, environments_.Take(spec));
+  for (size_t index = 0; JobRecord& record : records) {
+    const JobId id{record.id()};
+    v1::JobSpec own = spec;
+    adapt(index++, own);
+    PutSpec(record, own, environment, batch);
+    batch.UpdateJob(record);
+    batch.changes_.emplace_back(keys::Of(keys::kLiveJobs, id), ToString(id));
+    if (!record.idempotency_key().empty()) {
+      batch.changes_.emplace_back(keys::Idempotency(record.job().owner(), record.idempotency_key()),
+                                  ToString(id));
+    }
+    if (own.has_run()) {
+      batch.changes_.emplace_back(keys::Of(keys::RunsOf(own.run().group()), id),
+                                  absl::StrCat(ToString(id), " ", own.run().point()));
+    }
   }
+  batch.changes_.emplace_back(keys::kLastJob, absl::StrCat(records.back().id()));
   // A commit that failed may yet be on disk, so its environment stays until the next start.
   return Commit(batch);
 }
 
-absl::Status Store::PutSpec(JobRecord& record, v1::JobSpec spec, Batch& batch) {
+void Store::PutSpec(JobRecord& record, const v1::JobSpec& spec, const std::string& environment,
+                    Batch& batch) {
   const JobId id{record.id()};
-  ASSIGN_OR_RETURN(*record.mutable_environment(), environments_.Take(spec));
+  record.set_environment(environment);
   batch.changes_.emplace_back(keys::Of(keys::kSpecs, id), spec.SerializeAsString());
-  if (!record.environment().empty()) {
-    batch.changes_.emplace_back(keys::Of(keys::UsersOf(record.environment()), id), "");
-  }
-  return absl::OkStatus();
+  if (!environment.empty())
+    batch.changes_.emplace_back(keys::Of(keys::UsersOf(environment), id), "");
 }
 
 void Store::DropEnvironment(const JobRecord& record) {
@@ -434,6 +450,17 @@ absl::StatusOr<std::vector<JobId>> Store::EndedJobs(std::optional<std::string_vi
   }
   RETURN_IF_ERROR(FromRocks(at->status()));
   return ids;
+}
+
+absl::StatusOr<bool> Store::HasSiblings(const JobRecord& record) const {
+  ASSIGN_OR_RETURN(const auto db, Db());
+  const Range range(keys::RunsOf(record.job().spec().run().group()));
+  const std::unique_ptr<rocksdb::Iterator> at(db->NewIterator(range.options));
+  // Runs are removed from the newest down, so this side has no removed keys to step over.
+  at->SeekForPrev(keys::Of(range.first, JobId{record.id() - 1}));
+  if (!at->Valid() && at->status().ok()) at->Seek(keys::Of(range.first, JobId{record.id() + 1}));
+  RETURN_IF_ERROR(FromRocks(at->status()));
+  return at->Valid();
 }
 
 absl::Status Store::VisitJobs(std::optional<JobId> newest,

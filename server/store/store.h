@@ -1,8 +1,10 @@
 // The server's durable records, in RocksDB.
 #pragma once
 
+#include <map>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,6 +26,7 @@ class DB;
 namespace trainshed::server {
 
 using JobRecord = store::v1::JobRecord;
+using GroupRecord = store::v1::GroupRecord;
 
 // The version of everything in the state folder, not only of the records.
 inline constexpr int kFormatVersion = 2;
@@ -43,6 +46,9 @@ class Store {
    public:
     void UpdateJob(const JobRecord& record);
     void RemoveJob(const JobRecord& record);
+    void AddGroup(const GroupRecord& group);
+    void UpdateGroup(const GroupRecord& group);
+    void RemoveGroup(const GroupRecord& group);
     void SaveProfile(const store::v1::Profile& profile);
     void RemoveProfile(std::string_view key);
     void SaveUser(const store::v1::UserRecord& user);
@@ -70,6 +76,10 @@ class Store {
   // No two calls of these may overlap.
   // Commits a new job, and completes its record. `spec` is the whole spec, with its secrets.
   absl::Status AddJob(JobRecord& record, v1::JobSpec spec);
+  // The same for several, in one commit with `batch`. They have the secrets of `spec`, and `adapt`
+  // makes the rest of it each one's own.
+  absl::Status AddJobs(std::span<JobRecord> records, v1::JobSpec spec,
+                       absl::FunctionRef<void(size_t, v1::JobSpec&)> adapt, Batch batch);
   // For a job that has been removed: erases its variables, unless another job has the same.
   void DropEnvironment(const JobRecord& record);
 
@@ -79,6 +89,13 @@ class Store {
   absl::StatusOr<JobId> FindByIdempotencyKey(std::string_view owner, std::string_view key) const;
   // The highest ever given, even if that job has been removed. 0 at first.
   absl::StatusOr<JobId> LastJobId() const;
+  absl::StatusOr<GroupId> LastGroupId() const;
+  absl::StatusOr<GroupRecord> GetGroup(GroupId id) const;
+  absl::StatusOr<GroupId> FindGroupByKey(std::string_view owner, std::string_view key) const;
+  // Each of the group's runs, with its point.
+  absl::StatusOr<std::map<JobId, int>> RunsOf(GroupId id) const;
+  // Whether the group that the job is in has another run.
+  absl::StatusOr<bool> HasSiblings(const JobRecord& record) const;
   absl::StatusOr<std::vector<JobRecord>> LiveJobs() const;
   // Those that have ended, and whose notification is pending.
   absl::StatusOr<std::vector<JobRecord>> UnnotifiedJobs() const;
@@ -104,7 +121,9 @@ class Store {
   absl::Status EraseOldValues();
   // Removes the environments that no job has. DATA_LOSS if one that a job has is missing.
   absl::Status CheckEnvironments();
-  absl::Status PutSpec(JobRecord& record, v1::JobSpec spec, Batch& batch);
+  // The spec's secrets have been taken into the file `environment`.
+  static void PutSpec(JobRecord& record, const v1::JobSpec& spec, const std::string& environment,
+                      Batch& batch);
   // The first key from `start` on that has the prefix. Empty if there is none.
   absl::StatusOr<std::string> FirstKey(std::string_view prefix, std::string_view start) const;
   absl::StatusOr<std::string> Get(const std::string& key) const;

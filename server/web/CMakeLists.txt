@@ -1,5 +1,5 @@
-set(page api.js charts.js devices.js dom.js format.js graphics.css history.js icon.svg index.html
-         job.js log.js main.js overview.js page.css)
+set(page api.js charts.js devices.js dom.js format.js graphics.css group.js history.js icon.svg
+         index.html job.js log.js main.js overview.js page.css parts.js)
 list(TRANSFORM page PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/page/)
 add_custom_command(
   OUTPUT assets.cc

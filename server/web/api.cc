@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -14,6 +15,7 @@
 #include "base/rpc/json.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "server/jobs/groups.h"
 #include "server/rpc/views.h"
 #include "server/store/memory_history.h"
 #include "server/web/log_window.h"
@@ -25,6 +27,7 @@ constexpr size_t kMaxLiveRows = 100;
 constexpr int kEndedRows = 20;
 constexpr int kAttemptsInRow = 2;
 constexpr size_t kMaxCommandBytes = 200;
+constexpr size_t kMaxRunRows = 2000;
 
 Response JsonResponse(std::string body) { return {.type = kJsonType, .body = std::move(body)}; }
 
@@ -34,6 +37,7 @@ absl::Status NoSuchPage() { return absl::NotFoundError("there is no such page");
 void ShortenToRow(v1::Job& job) {
   v1::JobSpec spec;
   spec.set_priority(job.spec().priority());
+  if (job.spec().has_run()) spec.mutable_run()->set_group(job.spec().run().group());
   spec.add_command(Printable(absl::StrJoin(job.spec().command(), " "), kMaxCommandBytes));
   *job.mutable_spec() = std::move(spec);
   job.clear_results();
@@ -79,6 +83,39 @@ absl::StatusOr<Response> Ended(const Backend& backend, const Principal& principa
   ASSIGN_OR_RETURN(v1::ListJobsResponse page, ViewJobs(backend, principal, listing));
   for (v1::Job& job : *page.mutable_jobs()) ShortenToRow(job);
   return JsonResponse(ToJson(page));
+}
+
+// Of a run's attempts, only what leads to their curves.
+void ShortenToRun(v1::Job& job) {
+  v1::Job run;
+  run.set_id(job.id());
+  run.set_state(job.state());
+  for (const v1::Parameter& parameter : job.spec().run().parameters()) {
+    run.mutable_spec()->mutable_run()->add_parameters()->set_value(
+        Printable(parameter.value(), kMaxCommandBytes));
+  }
+  for (const v1::Attempt& attempt : job.attempts()) {
+    if (!attempt.has_progress()) continue;
+    v1::Attempt& kept = *run.add_attempts();
+    kept.set_number(attempt.number());
+    *kept.mutable_progress() = attempt.progress();
+    if (attempt.has_end_time()) *kept.mutable_end_time() = attempt.end_time();
+  }
+  job = std::move(run);
+}
+
+absl::StatusOr<Response> GroupWithRuns(const Backend& backend, const Principal& principal,
+                                       std::string_view id) {
+  ASSIGN_OR_RETURN(const v1::Group group, ViewGroup(backend, principal, id));
+  ASSIGN_OR_RETURN(const std::vector<JobId> ids,
+                   LatestRuns(*backend.store, ParseGroupId(id).value()));
+  std::vector<v1::Job> runs;
+  for (const JobId run : ids | std::views::take(kMaxRunRows)) {
+    absl::StatusOr<v1::Job> job = ViewJob(backend, principal, run);
+    if (job.ok()) ShortenToRun(runs.emplace_back(*std::move(job)));
+  }
+  return JsonResponse(absl::StrCat(R"({"group":)", ToJson(group), R"(,"runs":)", ToJson(runs),
+                                   R"(,"run_count":)", ids.size(), "}"));
 }
 
 absl::StatusOr<Bytes> Offset(const Request& request, std::string_view name, Bytes otherwise) {
@@ -129,6 +166,7 @@ absl::StatusOr<Response> AnswerApi(const Backend& backend, const JobTally& tally
   if (path == "server") return JsonResponse(ToJson(ViewServer(backend, principal)));
   if (path == "ended") return Ended(backend, principal, request);
   const std::vector<std::string_view> words = absl::StrSplit(path, '/');
+  if (words[0] == "groups" && words.size() == 2) return GroupWithRuns(backend, principal, words[1]);
   if (words[0] != "jobs" || (words.size() != 2 && words.size() != 4)) return NoSuchPage();
   ASSIGN_OR_RETURN(const v1::Job job, ViewJob(backend, principal, words[1]));
   if (words.size() == 2) return JsonResponse(ToJson(job));

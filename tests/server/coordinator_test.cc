@@ -139,7 +139,7 @@ class CoordinatorTest : public ScratchFolderTest {
   HostProbe probe_{[](pid_t) { return false; }};
   NotingExecutor executor_;
   std::unique_ptr<GpuInventory> gpus_ =
-      GpuInventory::Open({.chosen = std::vector<std::string>()}, &executor_).value();
+      GpuInventory::Open({.chosen = std::vector<std::string>()}, &executor_, {}).value();
   std::unique_ptr<Store> store_;
   std::unique_ptr<Coordinator> coordinator_;
 };
@@ -147,7 +147,7 @@ class CoordinatorTest : public ScratchFolderTest {
 TEST_F(CoordinatorTest, ACallPastItsDeadlineChangesNothing) {
   EXPECT_TRUE(absl::IsDeadlineExceeded(Submit(absl::Now()).status()));
   EXPECT_EQ(Submit()->id(), "1");
-  EXPECT_TRUE(absl::IsDeadlineExceeded(coordinator_->Cancel(JobId{1}, true, absl::Now()).status()));
+  EXPECT_TRUE(absl::IsDeadlineExceeded(coordinator_->Cancel({JobId{1}}, true, absl::Now())));
   EXPECT_FALSE(coordinator_->Orders(kFirst)->has_stop());
 }
 

@@ -5,7 +5,7 @@
 #include "absl/strings/str_format.h"
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
-#include "server/jobs/capped_child.h"
+#include "server/machine/capped_child.h"
 
 namespace trainshed::server {
 namespace {

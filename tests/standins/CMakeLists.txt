@@ -27,7 +27,8 @@ function(standin_library target file exports)
 endfunction()
 
 standin_library(standin_control standin_control exports.map control.cc)
-standin_library(standin_cuda cuda exports.map cuda_devices.cc cuda_lookup.cc cuda_memory.cc)
+standin_library(standin_cuda cuda exports.map
+                cuda_devices.cc cuda_lookup.cc cuda_memory.cc cuda_parking.cc)
 standin_library(standin_nvml nvidia-ml exports.map nvml.cc)
 standin_library(standin_hip amdhip64 hip.map hip.cc)
 standin_library(standin_cudart cudart cudart/exports.map

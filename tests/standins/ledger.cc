@@ -177,8 +177,32 @@ void Ledger::RaiseXid(int card, int64_t xid) {
   state.xids[state.xid_count++ % state.xids.size()] = xid;
 }
 
-bool Ledger::Hold(int card, int64_t change, bool managed) {
+void Ledger::AwaitRunning(int card, std::optional<Lock>& lock) {
+  for (lock.emplace(shared_); own_slots_[card] != nullptr && own_slots_[card]->state != kRunning;
+       lock.emplace(shared_)) {
+    lock.reset();
+    usleep(2000);
+  }
+}
+
+bool Ledger::ChangeProcess(pid_t pid, const std::function<void(Card&, Holder&)>& change) {
   const Lock lock(shared_);
+  bool found = false;
+  for (int card = 0; card < shared_->count; ++card) {
+    Sweep(card);
+    for (Holder& holder : shared_->cards[card].holders) {
+      if (holder.pid != pid || holder.died_ms != 0) continue;
+      change(shared_->cards[card], holder);
+      found = true;
+    }
+    Sweep(card);
+  }
+  return found;
+}
+
+bool Ledger::Hold(int card, int64_t change, bool managed) {
+  std::optional<Lock> lock;
+  AwaitRunning(card, lock);
   Card& state = shared_->cards[card];
   const auto fits = [&] {
     return change <= 0 || change <= state.settings.total - state.settings.reserved - state.used;
@@ -202,7 +226,8 @@ bool Ledger::Hold(int card, int64_t change, bool managed) {
 }
 
 void Ledger::Launch(int card) {
-  const Lock lock(shared_);
+  std::optional<Lock> lock;
+  AwaitRunning(card, lock);
   Holder* own = OwnSlot(card);
   if (own != nullptr && std::exchange(own->busy_until_ms, NowMs() + kKernelMs) == 0) Publish(card);
 }

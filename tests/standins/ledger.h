@@ -6,6 +6,8 @@
 
 #include <array>
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -16,6 +18,9 @@ enum Sizes : int64_t { kExactSizes, kUnavailableSizes, kZeroSizes };
 enum Pids : int64_t { kLocalPids, kForeignPids, kHiddenPids };
 enum Failure : int64_t { kNoFailure, kHang, kError, kCrash, kLost };
 enum Role : int64_t { kCompute = 1, kGraphics = 2 };
+enum Parking : int64_t { kAbsent, kWorks, kBusy, kRefuses, kHangs, kBreaks, kCorrupts };
+// The numbers are those of CUprocessState.
+enum ProcessState : int64_t { kRunning, kLocked, kCheckpointed, kFailed };
 
 // What a test may change at any moment. standins.py has the same fields, and explains them.
 struct Settings {
@@ -40,6 +45,7 @@ struct Settings {
   Failure failure;
   int64_t init_error;
   int64_t pci_bus;
+  Parking parking;
   std::array<char, 48> id;
   std::array<char, 64> model;
 };
@@ -55,6 +61,13 @@ struct Holder {
   int64_t busy_until_ms;
   // When it was first seen dead, or 0.
   int64_t died_ms;
+  ProcessState state;
+  // What it held before it was checkpointed.
+  int64_t parked;
+  // It has shared memory with another process.
+  bool exchanged;
+  // A restore has changed its memory.
+  bool corrupted;
 };
 
 struct Card {
@@ -97,10 +110,16 @@ class Ledger {
   int Utilization(int card);
   void RaiseXid(int card, int64_t xid);
 
+  // These two wait while the process is not in the running state.
+
   // Changes what this process holds. False, with nothing changed, if the card lacks the room.
   bool Hold(int card, int64_t change, bool managed = false);
   // Makes the card busy for a moment, in this process's name.
   void Launch(int card);
+
+  // Calls `change` under the lock, with what a live process has on each card. False if it has
+  // nothing on any.
+  bool ChangeProcess(pid_t pid, const std::function<void(Card&, Holder&)>& change);
 
  private:
   struct Shared {
@@ -114,6 +133,7 @@ class Ledger {
 
   int DeviceFile(int card);
   Holder* OwnSlot(int card);
+  void AwaitRunning(int card, std::optional<Lock>& lock);
   void Sweep(int card);
   void Publish(int card);
 

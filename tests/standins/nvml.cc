@@ -132,7 +132,9 @@ const char* nvmlErrorString(nvmlReturn_t code) {
 }
 
 nvmlReturn_t nvmlSystemGetDriverVersion(char* version, unsigned size) {
-  return CopyText("0.0-stand-in", version, size);
+  const std::vector<int> cards = TheLedger().CardsOf(kNvidia);
+  const bool parks = !cards.empty() && TheLedger().SettingsOf(cards[0]).parking != kAbsent;
+  return CopyText(parks ? "999.0-stand-in" : "0.0-stand-in", version, size);
 }
 
 nvmlReturn_t nvmlDeviceGetCount_v2(unsigned* count) {

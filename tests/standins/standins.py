@@ -40,6 +40,9 @@ _SETTINGS = {
     "failure": (None, "hang", "error", "crash", "lost"),  # Of measuring. Jobs carry on.
     "init_error": 0,  # What nvmlInit returns. With -1 it hangs.
     "pci_bus": 0,  # By default, in the order in which cards are added.
+    # NVIDIA's checkpoint calls. While "busy" a lock times out. The next three are what a checkpoint
+    # does: it fails and leaves the process locked, never returns, or leaves the process unusable.
+    "parking": ("absent", "works", "busy", "refuses", "hangs", "breaks", "corrupts"),
 }
 
 

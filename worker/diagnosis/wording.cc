@@ -141,6 +141,8 @@ std::string_view UsualAdvice(Cause cause) {
     case Cause::kCancelled:
       return "Go on from its checkpoints with `trainshed resume ID`, or start again with "
              "`trainshed rerun ID`.";
+    case Cause::kPreempted:
+      return "";
     case Cause::kTransientIo:
       return "Such errors usually pass. If this one does not, check the server or disk that it "
              "names, or download the data before the job starts.";

@@ -51,7 +51,7 @@ absl::Status Copy(const Path& from, const Path& to,
   return status;
 }
 
-Bytes DiskUse(const Path& folder, const std::set<Path>& left_out = {}) {
+Bytes SpaceTakenBy(const Path& folder, const std::set<Path>& left_out = {}) {
   Bytes total = 0;
   std::set<ino_t> counted;
   WalkFolder(
@@ -76,7 +76,7 @@ class Keeper {
     const Path own = folders_.attempt(history_.attempt());
     kept_.error = RemoveTree(own);
     kept_.error.Update(MakeFolders(own));
-    used_ = DiskUse(folders_.attempts());
+    used_ = SpaceTakenBy(folders_.attempts());
     may_take_ = FreeSpace() / 2;
     std::vector<const WrittenFile*> files;
     for (const WrittenFile& file : history_.files() | std::views::reverse) {
@@ -150,12 +150,12 @@ class Keeper {
     if (!droppable_.has_value()) {
       std::set<Path> copies;
       for (const int attempt : superseded_) copies.insert(folders_.attempt(attempt));
-      droppable_ = DiskUse(folders_.attempts()) - DiskUse(folders_.attempts(), copies);
+      droppable_ = SpaceTakenBy(folders_.attempts()) - SpaceTakenBy(folders_.attempts(), copies);
     }
     if (superseded_.empty() || *droppable_ < lacking) return false;
     droppable_.reset();
     RemoveTree(folders_.attempt(superseded_.extract(superseded_.begin()).value())).IgnoreError();
-    used_ = DiskUse(folders_.attempts());
+    used_ = SpaceTakenBy(folders_.attempts());
     return true;
   }
 

@@ -111,6 +111,17 @@ bool GpuKeeper::busy_on_display() const {
                              [](const Gpu& gpu) { return gpu.busy() && gpu.grant.display(); });
 }
 
+int GpuKeeper::processes() const { return gpus_.empty() ? 0 : gpus_.front().reading.processes; }
+
+std::string GpuKeeper::ParkObstacle() const {
+  for (const Gpu& gpu : gpus_) {
+    if (gpu.reading.unlisted > 0) return "it has managed memory";
+    if (gpu.reading.exchanged) return "it shares GPU memory between processes";
+    if (gpu.escaped) return "it has memory of a kind that the guard did not see";
+  }
+  return "";
+}
+
 void GpuKeeper::Describe(v1::AttendRequest& usage) const {
   for (const Gpu& gpu : gpus_) {
     v1::GpuUsage& line = *usage.add_gpus();

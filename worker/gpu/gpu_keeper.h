@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -41,6 +42,10 @@ class GpuKeeper {
   // Some GPU that the job has touched is computing; one that drives a display is.
   bool busy() const;
   bool busy_on_display() const;
+  // How many of its processes have asked for GPU memory.
+  int processes() const;
+  // What it has of the kinds of memory that the driver cannot park, as a clause. Else empty.
+  std::string ParkObstacle() const;
 
   void Describe(v1::AttendRequest& usage) const;
   std::vector<Bytes> Peaks() const;

@@ -77,6 +77,8 @@ struct GpuTally {
   Figure refused_size;
   Figure refusals;
   Figure touched;
+  // Some process has shared GPU memory with another. Never cleared.
+  Figure exchanged;
 
   alignas(64) Share shares[kSeats];
 };

@@ -138,7 +138,8 @@ GuardReading GuardTally::Read(size_t gpu) {
   GuardReading reading = {.counted = SteadyCount(*shared_, static_cast<int>(gpu)),
                           .refusals = Sane(shared.refusals),
                           .touched = line.touched,
-                          .told_of_less = shared.told_of_less != 0};
+                          .told_of_less = shared.told_of_less != 0,
+                          .exchanged = shared.exchanged != 0};
   reading.needed = std::max(reading.counted, Sane(shared.needed));
   // After the number of refusals, which the guard writes last.
   reading.refused_total = Sane(shared.refused_total);

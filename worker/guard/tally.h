@@ -53,6 +53,8 @@ struct GuardReading {
   int processes = 0;
   // A process has asked what is free while the room was under the ceiling.
   bool told_of_less = false;
+  // A process has shared GPU memory with another.
+  bool exchanged = false;
 };
 
 // Not thread-safe.

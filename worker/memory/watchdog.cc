@@ -41,13 +41,26 @@ Watchdog::Watchdog(ProcessTree* tree, Meter* meter, Bytes budget, bool hard_cap)
 }
 
 void Watchdog::SetBudget(Bytes budget) {
-  if (std::exchange(budget_, budget) != budget) meter_->SetBudget(Edge());
+  if (std::exchange(budget_, budget) != budget) LimitMeter();
+}
+
+void Watchdog::SetParkedRoom(Bytes room) {
+  if (std::exchange(parked_room_, room) == room) return;
+  used_before_parking_ = used();
+  LimitMeter();
+}
+
+Usage Watchdog::WithoutParked(Usage usage) const {
+  for (Bytes* figure : {&usage.least, &usage.likely, &usage.most}) {
+    *figure -= std::clamp<Bytes>(*figure - used_before_parking_, 0, parked_room_);
+  }
+  return usage;
 }
 
 void Watchdog::StopPausing() {
   if (!cap_) {
     cap_ = reprieve_edge_ = std::max(budget_, used()) + kGrowingLeeway;
-    meter_->SetBudget(Edge());
+    LimitMeter();
   }
   if (std::exchange(paused_, false)) tree_->Thaw();
 }
@@ -56,20 +69,20 @@ void Watchdog::Reprieve() {
   if (!std::exchange(paused_, false)) return;
   if (reprieve_edge_ <= budget_) reprieve_edge_ = used() + kGrowingLeeway;
   answer_due_ = MonotonicNow() + kTimeToAnswer;
-  meter_->SetBudget(Edge());
+  LimitMeter();
   tree_->Thaw();
 }
 
 bool Watchdog::Check() {
   if (paused_) return CheckPaused();
   const Bytes before = used();
-  usage_ = meter_->Sample(tree_->processes());
+  usage_ = WithoutParked(meter_->Sample(tree_->processes()));
   const bool over = IsOverBudget();
   growing_ = used() > before + MiB(4);
   peak_ = std::max(peak_, used());
   const bool answering = MonotonicNow() < answer_due_;
   if (!cap_ && !answering && used() <= budget_ && std::exchange(reprieve_edge_, 0) != 0) {
-    meter_->SetBudget(budget_);
+    LimitMeter();
   }
   if (cap_ && ShedForCap(over)) return true;
   if (!over) return true;
@@ -102,14 +115,14 @@ bool Watchdog::IsOverBudget() {
     return false;
   // Nobody is killed on an estimate, and nobody may go on allocating while we count.
   tree_->Freeze();
-  usage_ = Usage::Exactly(meter_->Measure(tree_->processes()));
+  usage_ = WithoutParked(Usage::Exactly(meter_->Measure(tree_->processes())));
   if (used() <= limit) tree_->Thaw();
   return used() > limit;
 }
 
 bool Watchdog::CheckPaused() {
   const Bytes before = used();
-  usage_ = meter_->Sample(tree_->processes());
+  usage_ = WithoutParked(meter_->Sample(tree_->processes()));
   growing_ = used() > before + MiB(4);
   peak_ = std::max(peak_, used());
   if (used() <= Edge()) {

@@ -17,6 +17,8 @@ class Watchdog {
   Watchdog(ProcessTree* tree, Meter* meter, Bytes budget, bool hard_cap);
 
   void SetBudget(Bytes budget);
+  // Up to so much of what the job gains from now on is its parked GPU memory, and does not count.
+  void SetParkedRoom(Bytes room);
   // For a job that has been asked to end: it runs on, with a little more room, and is never paused.
   void StopPausing();
   // For a paused job that must answer its client: it gets a little more room, once, and keeps that
@@ -39,6 +41,8 @@ class Watchdog {
   // What the job is paused at, while the budget may grow.
   Bytes Edge() const { return std::max(budget_, reprieve_edge_); }
   bool IsOverBudget();
+  Usage WithoutParked(Usage usage) const;
+  void LimitMeter() { meter_->SetBudget(Edge() + parked_room_); }
   bool CheckPaused();
   // Kills a helper, if the job is so near its hard cap. Returns whether one is still dying.
   bool ShedForCap(bool over);
@@ -50,6 +54,8 @@ class Watchdog {
   // The job is killed past it. Unset while the budget may grow.
   std::optional<Bytes> cap_;
   Bytes reprieve_edge_ = 0;
+  Bytes parked_room_ = 0;
+  Bytes used_before_parking_ = 0;
   absl::Time answer_due_ = absl::InfinitePast();
   Usage usage_;
   Bytes peak_ = 0;

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "base/home.h"
+#include "base/process.h"
 #include "base/spawn.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -36,6 +37,25 @@ void AddContainerVariables(Environment& environment) {
   for (const std::string& variable : OwnEnvironment()) {
     environment.insert(
         std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
+  }
+}
+
+// A thread count that the job names beats --cpus, which beats one that it merely inherits, which
+// beats its share of the CPUs.
+void SizeThreadPools(const v1::ClaimAttemptResponse& claim_response, Invocation& invocation) {
+  const v1::JobSpec& spec = claim_response.spec();
+  const int threads = claim_response.threads();
+  // One library's variable can outrank another's, so a share sets all of them or none.
+  const auto is_set = [&](const char* name) { return invocation.environment.contains(name); };
+  if (spec.cpus() == 0) {
+    if (std::ranges::any_of(kThreadVariables, is_set)) return;
+    invocation.pool_threads = threads > 0 ? threads : UsableCpus();
+  }
+  for (const char* name : kThreadVariables) {
+    const bool named = std::ranges::any_of(spec.environment(), [&](const auto& variable) {
+      return !variable.inherited() && variable.name() == name;
+    });
+    if (threads > 0 && !named) invocation.environment[name] = absl::StrCat(threads);
   }
 }
 
@@ -106,20 +126,13 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_
   const v1::JobSpec& spec = claim_response.spec();
   Invocation invocation{.command = {spec.command().begin(), spec.command().end()}};
   Environment& environment = invocation.environment;
-  // A thread count that the job names beats --cpus, which beats one that it merely inherits.
-  std::map<std::string, bool> inherited;
   if (claim_response.placed_elsewhere()) AddContainerVariables(environment);
   for (const v1::EnvironmentVariable& variable : spec.environment()) {
     // The caller's PATH and the like mean nothing in an image.
     if (variable.inherited() && claim_response.placed_elsewhere()) continue;
     environment[variable.name()] = variable.value();
-    inherited[variable.name()] = variable.inherited();
   }
-  for (const char* name : kThreadVariables) {
-    if (claim_response.threads() > 0 && inherited.try_emplace(name, true).first->second) {
-      environment[name] = absl::StrCat(claim_response.threads());
-    }
-  }
+  SizeThreadPools(claim_response, invocation);
   AddDefaults(workspace.home, environment);
   if (spec.has_upload() && !spec.origin().empty()) {
     RETURN_IF_ERROR(LeadToCopy(spec, workspace, invocation));

@@ -18,6 +18,8 @@ struct Invocation {
   std::map<std::string, std::string> environment;
   // Keeps its rendezvous port from other attempts.
   Fd port_claim;
+  // The size of its thread pools, as far as the server could make them smaller.
+  int pool_threads = 1;
 };
 
 // The worker's own environment gets in only in a pod, where it is the container's. The spec's

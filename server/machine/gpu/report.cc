@@ -21,6 +21,7 @@ auto TextFields(Report& report) {
                     std::pair{"method", &report.method},
                     std::pair{"id", &report.sample.id},
                     std::pair{"model", &report.sample.model},
+                    std::pair{"driver", &report.sample.driver},
                     std::pair{"trouble", &report.sample.trouble},
                     std::pair{"fault", &report.fault},
                     std::pair{"blind_to_faults", &report.blind_to_faults},

@@ -33,6 +33,8 @@ struct GpuSample {
   // What those variables call it otherwise; for NVIDIA, with CUDA_DEVICE_ORDER=PCI_BUS_ID.
   int number = 0;
   std::string model;
+  // The version of NVIDIA's driver.
+  std::string driver;
   // Less what the driver reserves. 0 if its memory cannot be measured.
   Bytes total = 0;
   // Agrees with `processes`, even while they allocate and free.

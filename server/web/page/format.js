@@ -63,7 +63,8 @@ export function usesOf(attempt) {
 export function outcomeOf(attempt) {
   if (!attempt.end_time) return { word: "running", tone: "running" };
   if (attempt.cause === "none") return { word: "succeeded", tone: "succeeded" };
-  return { word: attempt.cause, tone: attempt.cause === "cancelled" ? "cancelled" : "failed" };
+  const blameless = ["cancelled", "preempted"].includes(attempt.cause);
+  return { word: attempt.cause, tone: blameless ? "cancelled" : "failed" };
 }
 
 export const badge = (word, tone = word) => html("span", { class: `badge ${tone}` }, word);

@@ -8,6 +8,7 @@ import {
   badge,
   count,
   isolated,
+  jobLink,
   lengthOf,
   number,
   outcomeOf,
@@ -19,21 +20,16 @@ import {
 } from "./format.js";
 import { History } from "./history.js";
 import { Log } from "./log.js";
+import { CURVE_HUES, choices, figure, heading } from "./parts.js";
 
 const MAX_CHARTED_ATTEMPTS = 30;
-const MAX_COMMAND_LENGTH = 2000;
 const CHANGES_NAMED = 5;
-const CURVE_HUES = ["hue-1", "hue-2", "hue-3", "hue-4", "hue-5", "hue-0"];
 const SOURCES = {
   declared: "declared",
   planned: "planned",
   learned: "learned",
   first_run: "a first guess",
 };
-
-// As a shell would take it.
-const quoted = (word) =>
-  /^[\w@%+=:,./-]+$/.test(word) ? word : `'${word.replaceAll("'", "'\\''")}'`;
 
 const meterName = (index, gpus) => (index === 0 ? "Host" : gpus > 1 ? `GPU ${index}` : "GPU");
 
@@ -47,15 +43,16 @@ function checkoutOf({ commit, branch, changed, changed_count }) {
   return `${commit.slice(0, 12)}${branch && ` (${branch})`}${changes}`;
 }
 
-function heading(job) {
+function jobHeading(job) {
   const { results, spec } = job;
-  const command = spec.command.map(quoted).join(" ");
   const facts = [
     ...progressOf(job).map(([name, value]) => [sentence(name), value]),
+    ["Sweep", spec.run && jobLink(spec.run.group, spec.run.group)],
     ["Owner", job.owner],
     ["Submitted", ago(job.submit_time)],
     ["Ended", job.end_time && ago(job.end_time)],
     ["Priority", spec.priority !== 0 && String(spec.priority)],
+    ["Preemptible", spec.preemptible && "yes"],
     ["Folder", spec.workdir && isolated(spec.workdir)],
     ["Image", spec.image],
     ["Packages", spec.packages && isolated(packagesOf(spec.packages))],
@@ -66,29 +63,8 @@ function heading(job) {
       results?.file_count > 0 &&
         `${count(results.file_count, "file")}, ${size(results.total_bytes)}, ${results.fetched ? "fetched" : "not fetched"}`,
     ],
-  ].filter(([, value]) => value);
-  return html(
-    "section",
-    { "data-key": "heading" },
-    html("a", { href: "#" }, "← All jobs"),
-    html(
-      "h1",
-      {},
-      html("span", { class: "clipped" }, `Job ${job.id}`, job.name && [": ", isolated(job.name)]),
-      badge(job.state),
-    ),
-    html(
-      "pre",
-      { class: "command" },
-      command.slice(0, MAX_COMMAND_LENGTH),
-      command.length > MAX_COMMAND_LENGTH && "…",
-    ),
-    html(
-      "dl",
-      { class: "facts" },
-      facts.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value))),
-    ),
-  );
+  ];
+  return heading("Job", job, spec.command, facts);
 }
 
 const evidenceOf = (attempt) =>
@@ -162,41 +138,6 @@ function attemptRow(attempt) {
   );
 }
 
-function choices(name, label, values, chosen) {
-  const button = (value) =>
-    html(
-      "button",
-      { type: "button", name, value, "aria-pressed": String(value === chosen), "data-key": value },
-      value,
-    );
-  return (
-    values.length > 1 &&
-    html("div", { class: "buttons", role: "group", "aria-label": label }, values.map(button))
-  );
-}
-
-function figure(key, title, legend, ...content) {
-  const entries = legend.map(([swatch, text]) =>
-    html(
-      "span",
-      { class: "key" },
-      html("span", { class: `swatch ${swatch}` }),
-      html("span", {}, text),
-    ),
-  );
-  return html(
-    "figure",
-    { id: key, class: "card", "data-key": key },
-    html(
-      "figcaption",
-      { class: "heading" },
-      html("h2", { class: "clipped" }, title),
-      html("span", { class: "keys muted" }, entries),
-    ),
-    content,
-  );
-}
-
 // Curves that belong on one chart: every loss, or a metric and its validation.
 const familyOf = (name) => (name.includes("loss") ? "loss" : name.replace(/^(val|eval)_/, ""));
 
@@ -257,7 +198,7 @@ export class JobView {
   draw() {
     const job = this.#job;
     if (!job) return;
-    update(this.#top, heading(job), diagnosis(job));
+    update(this.#top, jobHeading(job), diagnosis(job));
     if (job.attempts.length === 0) return;
     // The second time, the charts have their places and so their width.
     for (let pass = 0; pass < 2; pass++) {

@@ -3,6 +3,7 @@
 import { forgetSession, getJson, hasSession, Refusal, signIn, signOut } from "./api.js";
 import { html, update } from "./dom.js";
 import { sentence } from "./format.js";
+import { GroupView } from "./group.js";
 import { JobView } from "./job.js";
 import { Overview } from "./overview.js";
 
@@ -70,7 +71,8 @@ async function route() {
   }
   if (!hasSession()) return askToSignIn(refused);
   const refreshNow = () => wake();
-  view = place.get("job") ? new JobView(refreshNow, place.get("job")) : new Overview(refreshNow);
+  const id = place.get("job");
+  view = new (!id ? Overview : id.startsWith("g") ? GroupView : JobView)(refreshNow, id);
   show(view.root);
   wake();
 }

@@ -88,6 +88,7 @@ function table(name, jobs, columns) {
       html(
         "th",
         { scope: "row", class: "clipped", title: titleOf(job) },
+        job.spec.run && [jobLink(job.spec.run.group, job.spec.run.group), " · "],
         jobLink(job.id, html("span", { class: "id" }, job.id), " ", isolated(titleOf(job))),
       ),
       columns.map((column) => cell(job, column)),

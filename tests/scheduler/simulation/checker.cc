@@ -32,8 +32,9 @@ void Checker::Expect(bool holds, int promise, JobId job, std::string_view otherw
 
 Bytes Checker::Charged(const std::string& device) const {
   return world_.SumOn(device, [](const SimulatedJob& job, size_t share) {
-    return std::max(job.attempt().shares[share].budget,
-                    share == 0 ? job.run.told.used : job.run.gpu_used);
+    const Bytes budget = job.attempt().shares[share].budget;
+    if (share > 0) return std::max(budget, job.HeldOn(share));
+    return std::max(budget + job.attempt().parked_size(), job.KnownHostUse());
   });
 }
 
@@ -41,9 +42,10 @@ Bytes Checker::Offered(const std::string& device) const {
   const SimulatedDevice& truth = world_.devices.at(device);
   // A new scheduler cannot tell a job's memory from another program's until the job has reported.
   const Bytes untold = world_.SumOn(device, [](const SimulatedJob& job, size_t share) {
-    return share == 0 ? job.run.used - job.run.told.used : 0;
+    return share == 0 ? job.HeldOn(0) - job.KnownHostUse() : 0;
   });
-  return std::max<Bytes>(0, truth.limits.total - truth.limits.headroom - truth.others - untold);
+  const Bytes others = std::max<Bytes>(0, truth.others + untold);
+  return std::max<Bytes>(0, truth.limits.total - truth.limits.headroom - others);
 }
 
 Holding Checker::HoldingOf(std::optional<std::string_view> owner) const {
@@ -53,7 +55,7 @@ Holding Checker::HoldingOf(std::optional<std::string_view> owner) const {
     ++holding.jobs;
     holding.cpus += job.stored.request.cpus;
     holding.host += job.attempt().host().budget;
-    holding.gpus += static_cast<int>(job.attempt().gpus().size());
+    holding.gpus += static_cast<int>(job.attempt().held().size()) - 1;
   }
   return holding;
 }
@@ -67,8 +69,12 @@ void Checker::Before(const StartAttempt& start) {
   expect(!job.running(), 1, "two attempts are alive at once");
   expect(start.attempt == job.stored.history.attempts + 1, 1, "an attempt's number is wrong");
   const bool runs_once = request.retries == 0 && !request.on_demand;
-  expect(start.attempt <= (runs_once ? 1 : request.max_attempts), 1, "it ran too often");
-  expect(!job.cancel_requested && job.wanted && !world_.draining, 1, "it was not to start");
+  expect(start.attempt - job.times_preempted <= (runs_once ? 1 : request.max_attempts), 1,
+         "it ran too often");
+  expect(!job.cancel_requested && job.wanted && !world_.draining && !job.stored.suspended, 1,
+         "it was not to start");
+  expect(request.max_parallel == 0 || CountRunningOfSweep(request) < request.max_parallel, 1,
+         "too many runs of its sweep are under way");
   for (const JobId earlier : request.after) {
     const auto ending = world_.ended.find(earlier);
     expect(ending != world_.ended.end() && ending->second == Ending::kSucceeded, 1,
@@ -105,13 +111,62 @@ void Checker::Before(const SetBudget& change) {
   Expect(world_.setting != Setting::kCluster, 3, change.job, "a pod was resized");
   Expect(MayGrow(share.source), 3, change.job, "a cap was changed");
   Expect(change.budget >= used, 3, change.job, "its budget was set under its use");
-  if (change.budget <= share.budget) return;
+  if (change.budget <= share.budget || change.share >= job.attempt().held().size()) return;
   Expect(change.budget - std::max(share.budget, used) <= Free(share.device), 6, change.job,
          "it grew into memory that is not free");
   const std::string& owner = job.stored.request.owner;
   const Bytes quota = change.share == 0 ? world_.quotas.at(owner).host : 0;
   Expect(quota == 0 || HoldingOf(owner).host - share.budget + change.budget <= quota, 10,
          change.job, "it grew past its owner's quota");
+}
+
+int Checker::CountRunningOfSweep(const Request& request) const {
+  return static_cast<int>(std::ranges::count_if(world_.jobs, [&](const auto& pair) {
+    return pair.second.running() && pair.second.stored.request.group == request.group;
+  }));
+}
+
+bool Checker::MayHaveToYield(const SimulatedJob& job) const {
+  const Request& own = job.stored.request;
+  return own.preemptible && !job.stored.suspended &&
+         std::ranges::any_of(world_.jobs, [&](const auto& pair) {
+           const SimulatedJob& other = pair.second;
+           const Request& request = other.stored.request;
+           return (!other.running() || !other.run.placed) && !other.stored.suspended &&
+                  (request.owner != own.owner || request.priority > own.priority);
+         });
+}
+
+void Checker::Before(const SetParking& change) {
+  const SimulatedJob& job = world_.jobs.at(change.job);
+  const std::optional<Parking>& before = job.attempt().parking;
+  const auto expect = [&](bool holds, int promise, std::string_view otherwise) {
+    Expect(holds, promise, change.job, otherwise);
+  };
+  if (!change.parking) return expect(!job.run.parked, 6, "its parked memory is not charged");
+  if (before && before->step == change.parking->step) return;
+  const Share& gpu = job.attempt().shares.at(1);
+  switch (change.parking->step) {
+    case ParkStep::kLeaving:
+      expect(job.attempt().gpus().size() == 1 && job.run.told.park_obstacle == "" &&
+                 world_.devices.at(gpu.device).can_park,
+             3, "it was parked although it cannot be");
+      expect(change.parking->size >= job.run.gpu_used && change.parking->size <= Free(kHost), 6,
+             "it was parked without host memory to hold it");
+      expect(change.parking->reason != ParkReason::kPreempted || MayHaveToYield(job), 3,
+             "it was parked for a job that it need not yield to");
+      expect(change.parking->reason != ParkReason::kSuspended || job.stored.suspended, 3,
+             "it was parked unasked");
+      break;
+    case ParkStep::kParked:
+      expect(job.run.parked, 6, "its GPU was released before its memory had left");
+      break;
+    case ParkStep::kReturning:
+      expect(gpu.budget >= job.run.gpu_used && gpu.budget <= Free(gpu.device), 6,
+             "it came back without GPU memory to hold it");
+      expect(!job.stored.suspended || job.attempt().stop, 3, "it came back while suspended");
+      break;
+  }
 }
 
 void Checker::Before(const StopAttempt& request) {
@@ -121,6 +176,10 @@ void Checker::Before(const StopAttempt& request) {
   if (stop.kind == StopKind::kCancel) {
     Expect(job.cancel_requested || job.stored.request.lease != absl::InfiniteDuration(), 3,
            request.job, "it was cancelled unasked");
+    return;
+  }
+  if (stop.kind == StopKind::kPreempt) {
+    Expect(MayHaveToYield(job) && stop.graceful, 3, request.job, "it need not have made way");
     return;
   }
   Expect(!stop.advice.empty(), 5, request.job, "a stop for memory gave no advice");
@@ -161,6 +220,12 @@ void Checker::Before(const EndJob& end) {
   Expect(!world_.jobs.at(end.job).running(), 6, end.job, "it ended with its attempt alive");
 }
 
+bool Checker::IsExcluded(const GpuRequest& request, const std::string& gpu) const {
+  return world_.SumOn(gpu, [&](const SimulatedJob& other, size_t /*share*/) {
+    return request.exclusive || other.stored.request.gpu.exclusive ? 1 : 0;
+  }) > 0;
+}
+
 bool Checker::FitsGpus(const SimulatedJob& job) const {
   const GpuRequest& request = job.stored.request.gpu;
   if (request.kinds.empty() || (world_.setting == Setting::kHost && !request.insists)) return true;
@@ -168,14 +233,11 @@ bool Checker::FitsGpus(const SimulatedJob& job) const {
   int open = 0;
   for (const auto& [id, gpu] : world_.devices) {
     if (id == kHost) continue;
-    const Bytes in_the_way = world_.SumOn(id, [&](const SimulatedJob& other, size_t /*share*/) {
-      return request.exclusive || other.stored.request.gpu.exclusive ? 1 : 0;
-    });
     // A job that cannot run again holds out for a guess.
     const Bytes guess = std::max(gpu.limits.total * 2 / 5, job.gpu_need * 3 / 2 + MiB(128));
     const Bytes least = job.stored.HasOneChance() ? guess : kSmallestGpuGuess;
     const Bytes need = cap ? cap->preferred : std::max(job.gpu_need + MiB(1), least);
-    if (in_the_way == 0 && need <= Free(id)) ++open;
+    if (!IsExcluded(request, id) && need <= Free(id)) ++open;
   }
   return open >= request.count;
 }
@@ -191,12 +253,26 @@ bool Checker::FitsCluster(const SimulatedJob& job) const {
   });
 }
 
+bool Checker::WaitsForItsKind(const SimulatedJob& job) const {
+  const Request& request = job.stored.request;
+  // A queued run that does not fit has a slot too.
+  const auto runs = std::ranges::count_if(world_.jobs, [&](const auto& pair) {
+    return pair.second.stored.request.group == request.group;
+  });
+  if (request.max_parallel > 0 && runs > request.max_parallel) return true;
+  return job.cpu_demand > 0 && std::ranges::any_of(world_.jobs, [&](const auto& pair) {
+           return pair.second.running() &&
+                  pair.second.stored.request.profile_key == request.profile_key;
+         });
+}
+
 bool Checker::Fits(const SimulatedJob& job) const {
   const Request& request = job.stored.request;
   const bool awaits =
       std::ranges::any_of(request.after, [&](JobId id) { return world_.jobs.contains(id); });
   const bool last_chance = job.stored.HasOneChance() && job.stored.history.attempts > 0;
-  if (job.running() || job.leaks() || !job.wanted || awaits || last_chance || world_.draining) {
+  if (job.running() || job.leaks() || !job.wanted || awaits || last_chance || world_.draining ||
+      job.stored.suspended || WaitsForItsKind(job)) {
     return false;
   }
   const bool in_cluster = world_.setting == Setting::kCluster;
@@ -220,9 +296,10 @@ void Checker::CheckStep(const Scheduler& scheduler) {
   for (const auto& [id, job] : world_.jobs) {
     running += job.running() ? 1 : 0;
     const std::string reason = scheduler.WaitReason(id);
-    if (!job.running() || job.attempt().stop || job.KnownPausedOn(0)) {
+    if (!job.running() || job.attempt().stop || job.KnownPausedOn(0) || job.stored.IsFrozen() ||
+        job.attempt().IsAt(ParkStep::kParked)) {
       Expect(!reason.empty(), 5, id, "it does not say what it waits for");
-    } else if (!IsPaused(job)) {
+    } else if (!IsPaused(job) && !job.attempt().parking && !job.attempt().idle) {
       Expect(reason.empty(), 5, id, "it is said to wait, and does not");
     }
     // It may wait while room is gathered for a job that was passed too often; see CheckRest.
@@ -245,7 +322,17 @@ void Checker::CheckStep(const Scheduler& scheduler) {
 void Checker::CheckRest(const Scheduler& scheduler) {
   for (const auto& [id, job] : world_.jobs) {
     const std::string reason = scheduler.WaitReason(id);
-    if (job.running()) {
+    if (job.stored.suspended) continue;
+    if (job.running() && job.attempt().IsAt(ParkStep::kParked)) {
+      const std::string& gpu = job.attempt().gpus().front().device;
+      const Quota& quota = world_.quotas.at(job.stored.request.owner);
+      const bool has_room =
+          job.attempt().parking.value().needed <= Free(gpu) &&
+          !IsExcluded(job.stored.request.gpu, gpu) &&
+          (quota.gpus == 0 || HoldingOf(job.stored.request.owner).gpus < quota.gpus);
+      Expect(job.attempt().idle || !has_room, 10, id, "it never comes back: " + reason);
+    } else if (job.running()) {
+      Expect(!job.attempt().parking, 10, id, "its memory is for ever on the move: " + reason);
       Expect(!IsPaused(job), 10, id, "its pause never ends: " + reason);
       Expect(job.endless || !job.run.placed || IsPaused(job), 10, id, "it never ends");
     } else {

@@ -20,6 +20,7 @@ class Checker {
   // ended, if any.
   void Before(const StartAttempt& start);
   void Before(const SetBudget& change);
+  void Before(const SetParking& change);
   void Before(const StopAttempt& request);
   void Before(const EndAttempt& end, std::optional<JobId> gone);
   void Before(const EndJob& end);
@@ -42,8 +43,13 @@ class Checker {
   Bytes Offered(const std::string& device) const;
   Bytes Free(const std::string& device) const { return Offered(device) - Charged(device); }
   Holding HoldingOf(std::optional<std::string_view> owner) const;
+  bool IsExcluded(const GpuRequest& request, const std::string& gpu) const;
   bool FitsGpus(const SimulatedJob& job) const;
   bool FitsCluster(const SimulatedJob& job) const;
+  bool MayHaveToYield(const SimulatedJob& job) const;
+  // Whether the limit of its sweep, or the CPUs that similar jobs keep busy, may hold it back.
+  bool WaitsForItsKind(const SimulatedJob& job) const;
+  int CountRunningOfSweep(const Request& request) const;
 
   const World& world_;
   std::vector<std::string> breaches_;

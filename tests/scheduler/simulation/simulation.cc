@@ -22,8 +22,9 @@ Simulation::Simulation(Setting setting, uint64_t seed, absl::Duration pause_limi
     : random_(seed), pause_limit_(pause_limit), world_{.setting = setting} {
   if (setting != Setting::kCluster) world_.devices[kHost] = {kHostLimits};
   if (setting == Setting::kHostWithGpus) {
-    world_.devices["large"] = {{GiB(16) + kGpuHeadroom, kGpuHeadroom}};
-    world_.devices["small"] = {{GiB(8) + kGpuHeadroom, kGpuHeadroom}};
+    world_.devices["large"] = {{GiB(16) + kGpuHeadroom, kGpuHeadroom}, 0, /*can_park=*/true};
+    world_.devices["small"] = {
+        {GiB(8) + kGpuHeadroom, kGpuHeadroom}, 0, /*can_park=*/seed % 2 == 1};
   }
   world_.quotas = {{"ann", {}}, {"ben", {.gpus = 2, .host = GiB(6)}}, {"cy", {.running_jobs = 3}}};
   Restart();
@@ -61,6 +62,7 @@ void Simulation::Disturb() {
   const std::vector<JobId> running = Running();
   const int64_t dice = Between(0, 999);
   if (dice < 120 && world_.jobs.size() < kMostLiveJobs) return Submit(RandomJob());
+  if (dice >= 885 && dice < 900) return Update(AnyJob());
   if (dice < 120 || dice >= 900 || (dice >= 220 && running.empty())) {
     world_.now += absl::Seconds(Chance(3) ? 700 : Between(0, 15));
     return Step({});
@@ -106,7 +108,7 @@ void Simulation::Finish() {
   for (auto& [owner, quota] : world_.quotas) Step({QuotaChanged{owner, quota = {}}});
   for (int round = 0; round < 3 && !broken(); ++round) {
     for (const auto& [id, job] : std::map(world_.jobs)) {
-      if (job.endless || (job.running() && !job.run.placed)) Cancel(id);
+      if (job.endless || job.stored.suspended || (job.running() && !job.run.placed)) Cancel(id);
     }
     Rest();
   }
@@ -126,6 +128,7 @@ SimulatedJob Simulation::RandomJob() {
     return MiB(static_cast<int64_t>(50 + sizes() % most));
   };
   SimulatedJob job{.host_need = size(4000, 20'000), .gpu_need = size(5000, 20'000)};
+  job.cpu_demand = sizes() % 4 == 0 ? kCpus / 2 : 0;
   Request& request = job.stored.request;
   request.profile_key = absl::StrCat(key);
   request.owner = kOwners.at(Between(0, std::ssize(kOwners) - 1));
@@ -145,6 +148,11 @@ SimulatedJob Simulation::RandomJob() {
   request.cpus = Chance(20) ? static_cast<int>(Between(1, kCpus)) : 0;
   request.priority = Chance(20) ? static_cast<int>(Between(-2, 2)) : 0;
   request.retries = static_cast<int>(Between(0, 4));
+  request.preemptible = !request.on_demand && Chance(25);
+  if (Chance(10)) {
+    request.group = 1 + last_id_ / 100;
+    request.max_parallel = 2;
+  }
   request.max_attempts = Chance(10) ? 3 : 100;
   if (Chance(3)) request.lease = absl::Minutes(20);
   if (Chance(15)) job.stored.history.microbatch = 8;
@@ -180,6 +188,24 @@ void Simulation::Cancel(JobId id) {
 void Simulation::Wake(JobId id) {
   if (world_.jobs.contains(id)) world_.jobs.at(id).wanted = true;
   Step({WakeRequested{id}});
+}
+
+void Simulation::Update(JobId id) {
+  UpdateRequested update{.job = id};
+  if (Chance(25)) {
+    update.priority = static_cast<int>(Between(-2, 2));
+  } else if (world_.jobs.contains(id) && world_.jobs.at(id).stored.request.on_demand) {
+    update.idle = true;
+  } else {
+    update.suspended = true;
+  }
+  Step({update});
+  // Most suspensions are brief.
+  for (const auto& [other, job] : std::map(world_.jobs)) {
+    if (other != id && job.stored.suspended && Chance(60)) {
+      Step({UpdateRequested{.job = other, .suspended = false}});
+    }
+  }
 }
 
 void Simulation::ChangeSurroundings() {
@@ -226,11 +252,17 @@ void Simulation::Work(JobId id, bool may_finish) {
   SimulatedJob::Run& run = job.run;
   const Attempt& attempt = job.attempt();
   // A job may answer SIGTERM with any status, 0 among them.
-  if (attempt.stop) {
+  if (attempt.stop && (!run.parked || Chance(50))) {
     return EndAttemptOf(id,
                         {.cause = Chance(50) ? Cause::kNone : Cause::kKilled, .obeyed_stop = true});
   }
   if (!run.placed) return TryToPlace(id);
+  if (std::optional<Outcome> end = MoveMemory(job)) return EndAttemptOf(id, *std::move(end));
+  if (job.stored.IsFrozen() || run.parked || run.hang_end) {
+    // Its clocks stand still.
+    run.gpu_wait_start += world_.now - std::exchange(run.last_step, world_.now);
+    return Report(job, /*busy=*/false);
+  }
   const bool paused = run.used > attempt.host().budget;
   const absl::Duration elapsed = world_.now - std::exchange(run.last_step, world_.now);
   const std::pair before(run.used, run.gpu_used);
@@ -251,17 +283,26 @@ void Simulation::Work(JobId id, bool may_finish) {
     if (end) return EndAttemptOf(id, *std::move(end));
   }
   if (before != std::pair(run.used, run.gpu_used)) ++changes_;
+  Report(job, !job.idle && !paused);
+}
+
+void Simulation::Report(SimulatedJob& job, bool busy) {
+  SimulatedJob::Run& run = job.run;
+  const Attempt& attempt = job.attempt();
   const Bytes budget = attempt.host().budget;
-  run.told = {.job = id,
+  run.told = {.job = job.stored.id,
               .attempt = job.stored.history.attempts,
               .used = run.used,
               .peak = run.used,
               .paused_at = run.used > budget ? budget : 0,
               .has_checkpoint = run.has_checkpoint,
               .gpus = std::vector<GpuUsage>(attempt.gpus().size(),
-                                            {run.gpu_used, run.gpu_used, run.gpu_wanted}),
+                                            {job.HeldOn(1), run.gpu_used, run.gpu_wanted}),
               .run_time = run.run_time,
-              .busy = !job.idle && !paused};
+              .busy = busy,
+              .parked = run.parked,
+              .park_obstacle = run.park_obstacle,
+              .cpu = CpuUse{job.cpu_demand, job.cpu_demand, run.run_time * job.cpu_demand}};
   Step({run.told});
 }
 
@@ -313,6 +354,35 @@ std::optional<Outcome> Simulation::UseGpus(SimulatedJob& job) {
   const absl::Duration limit =
       GpuWaitLimit(pause_limit_, job.stored.request.on_demand, static_cast<int>(views.size()));
   return world_.now - run.gpu_wait_start > limit ? std::optional(refused) : std::nullopt;
+}
+
+// As the worker and the driver do. The driver may refuse, hang, or leave the process unusable.
+std::optional<Outcome> Simulation::MoveMemory(SimulatedJob& job) {
+  SimulatedJob::Run& run = job.run;
+  const Attempt& attempt = job.attempt();
+  const bool to_park = attempt.parking && !attempt.IsAt(ParkStep::kReturning);
+  if (to_park == run.parked || !run.park_obstacle.empty()) return std::nullopt;
+  if (run.hang_end > world_.now) return std::nullopt;
+  ++changes_;
+  const std::string& target = to_park ? kHost : attempt.gpus().front().device;
+  const bool has_room =
+      world_.InUse(target) + run.gpu_used <= world_.devices.at(target).limits.total;
+  if (Chance(3) || (!to_park && !has_room)) {
+    ++tally_["process lost to the driver"];
+    return Outcome{.cause = Cause::kWorkerLost};
+  }
+  if (to_park && (run.hang_end || !has_room || Chance(10))) {
+    ++tally_[run.hang_end ? "hung park" : "failed park"];
+    run.hang_end.reset();
+    run.park_obstacle = "parking it failed";
+  } else if (to_park && Chance(10)) {
+    run.hang_end = world_.now + absl::Minutes(2);
+  } else {
+    ++tally_[to_park ? absl::StrCat("park ", static_cast<int>(attempt.parking->reason))
+                     : "restore"];
+    run.parked = to_park;
+  }
+  return std::nullopt;
 }
 
 void Simulation::TryToPlace(JobId id) {
@@ -392,8 +462,10 @@ void Simulation::AddReadings(std::vector<Event>& events) const {
     }
     GpuReading reading{
         .id = name, .limits = device.limits, .taken = world_.now, .used = used, .itemized = true};
+    if (device.can_park) reading.park_obstacle.clear();
     for (const auto& [id, job] : world_.jobs) {
-      if (job.running() && std::ranges::count(job.attempt().gpus(), name, &Share::device) > 0) {
+      if (job.running() && !job.run.parked &&
+          std::ranges::count(job.attempt().gpus(), name, &Share::device) > 0) {
         reading.jobs[id] = job.run.gpu_used;
       }
     }
@@ -414,6 +486,17 @@ void Simulation::Take(const Action& action) {
                    .last_step = world_.now};
         ++tally_[start.shares.size() > 1 ? "start on a GPU" : "start"];
       },
+      [&](const UpdateJob& update) {
+        Job& job = world_.jobs.at(update.job).stored;
+        job.request.priority = update.priority;
+        job.suspended = update.suspended;
+      },
+      [&](const SetParking& change) {
+        checker_.Before(change);
+        Attempt& attempt = world_.jobs.at(change.job).stored.attempt.value();
+        attempt.parking = change.parking;
+        attempt.idle = change.idle;
+      },
       [&](const SetBudget& change) {
         checker_.Before(change);
         Bytes& budget = world_.jobs.at(change.job).stored.attempt->shares.at(change.share).budget;
@@ -424,10 +507,17 @@ void Simulation::Take(const Action& action) {
         checker_.Before(request);
         world_.jobs.at(request.job).stored.attempt->stop = request.stop;
         ++tally_[absl::StrCat("stop ", static_cast<int>(request.stop.kind))];
+        const bool after_failure = !world_.jobs.at(request.job).run.park_obstacle.empty();
+        if (request.stop.kind == StopKind::kPreempt && after_failure) ++tally_["requeue unparked"];
       },
       [&](const EndAttempt& end) {
         checker_.Before(end, std::exchange(gone_, std::nullopt));
         SimulatedJob& job = world_.jobs.at(end.job);
+        const Attempt& attempt = job.attempt();
+        if (attempt.stop ? attempt.stop->kind == StopKind::kPreempt
+                         : attempt.parking && attempt.parking->reason == ParkReason::kPreempted) {
+          ++job.times_preempted;
+        }
         job.stored.history = end.history;
         job.stored.attempt.reset();
         job.wanted = !job.stored.request.on_demand;

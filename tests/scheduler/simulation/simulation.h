@@ -42,13 +42,16 @@ class Simulation {
   void RequestGpus(SimulatedJob& job);
   void Cancel(JobId id);
   void Wake(JobId id);
+  void Update(JobId id);
   void ChangeSurroundings();
   void ReportLate();
   void Fail(JobId id);
   void Work(JobId id, bool may_finish);
+  void Report(SimulatedJob& job, bool busy);
   // Each returns how the attempt ends, if this is its end.
   std::optional<Outcome> UseHost(SimulatedJob& job);
   std::optional<Outcome> UseGpus(SimulatedJob& job);
+  std::optional<Outcome> MoveMemory(SimulatedJob& job);
   void TryToPlace(JobId id);
   void EndAttemptOf(JobId id, Outcome outcome);
   void Restart();

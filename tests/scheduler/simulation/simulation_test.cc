@@ -36,8 +36,9 @@ TEST(SimulationTest, AHostKeepsThePromises) {
 }
 
 TEST(SimulationTest, AHostWithGpusKeepsThePromises) {
-  RunSeeds(Setting::kHostWithGpus, {"grow", "shrink", "start on a GPU", "grow on a GPU",
-                                    "shrink on a GPU", "stop 2", "stop 3", "stop 4"});
+  RunSeeds(Setting::kHostWithGpus,
+           {"grow", "shrink", "start on a GPU", "grow on a GPU", "shrink on a GPU", "stop 2",
+            "stop 3", "stop 4", "park 2", "restore"});
 }
 
 TEST(SimulationTest, AClusterKeepsThePromises) { RunSeeds(Setting::kCluster, {"start on a GPU"}); }

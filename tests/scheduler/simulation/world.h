@@ -37,10 +37,14 @@ struct SimulatedJob {
   // What it uses once it is under way, on the host and on each of its GPUs.
   Bytes host_need = 0;
   Bytes gpu_need = 0;
+  // How many CPUs it keeps busy.
+  double cpu_demand = 0;
   // It never ends by itself; and it then uses no CPU.
   bool endless = false;
   bool idle = false;
   bool cancel_requested = false;
+  // How many of its attempts ended while they were making way.
+  int times_preempted = 0;
   // It runs on demand, and a client has asked for it since its last attempt.
   bool wanted = true;
   // Since when it has been queued although there was room for it.
@@ -60,6 +64,11 @@ struct SimulatedJob {
     // An allocation has waited for a GPU budget of this size, since this time.
     Bytes gpu_wanted = 0;
     absl::Time gpu_wait_start;
+    // `gpu_used` is in host memory.
+    bool parked = false;
+    // The driver hangs until then, and has failed afterwards.
+    std::optional<absl::Time> hang_end;
+    std::string park_obstacle;
     // The latest report that this scheduler has had.
     UsageReported told;
   };
@@ -67,9 +76,18 @@ struct SimulatedJob {
 
   bool running() const { return stored.attempt.has_value(); }
   const Attempt& attempt() const { return stored.attempt.value(); }
+  Bytes HeldOn(size_t share) const {
+    if (share == 0) return run.used + (run.parked ? run.gpu_used : 0);
+    return run.parked ? 0 : run.gpu_used;
+  }
+  // What the scheduler knows of HeldOn(0).
+  Bytes KnownHostUse() const {
+    return run.told.used + (attempt().IsAt(ParkStep::kParked) ? attempt().parked_size() : 0);
+  }
   bool leaks() const { return host_need == kBoundless || gpu_need == kBoundless; }
   // As far as the scheduler has been told. Share 0 is host memory.
   bool KnownPausedOn(size_t share) const {
+    if (stored.IsFrozen() || share >= attempt().held().size()) return false;
     const Bytes budget = attempt().shares[share].budget;
     if (share == 0) return run.told.paused_at == budget;
     return share <= run.told.gpus.size() && run.told.gpus[share - 1].wanted > budget;
@@ -81,6 +99,7 @@ struct SimulatedDevice {
   DeviceLimits limits;
   // What other programs hold.
   Bytes others = 0;
+  bool can_park = false;
 };
 
 struct World {
@@ -99,7 +118,7 @@ struct World {
   Bytes SumOn(const std::string& device, Measure measure) const {
     Bytes sum = 0;
     for (const auto& [id, job] : jobs) {
-      for (size_t share = 0; job.running() && share < job.attempt().shares.size(); ++share) {
+      for (size_t share = 0; job.running() && share < job.attempt().held().size(); ++share) {
         if (job.attempt().shares[share].device == device) sum += measure(job, share);
       }
     }
@@ -107,9 +126,8 @@ struct World {
   }
 
   Bytes InUse(const std::string& device) const {
-    return devices.at(device).others + SumOn(device, [](const SimulatedJob& job, size_t share) {
-             return share == 0 ? job.run.used : job.run.gpu_used;
-           });
+    return devices.at(device).others +
+           SumOn(device, [](const SimulatedJob& job, size_t share) { return job.HeldOn(share); });
   }
 };
 

@@ -12,6 +12,7 @@
 #include <cstring>
 
 #include "worker/guard/preload/calls.h"
+#include "worker/guard/preload/seat.h"
 #include "worker/guard/preload/visible.h"
 
 #define ENTRY(function) entry_for<"libcuda", #function>
@@ -137,6 +138,13 @@ CUresult ReleasePrimary(CUdevice device, DriverCall<CUresult(CUdevice)> release)
   });
 }
 
+// The driver cannot park a process whose memory another one maps, or that maps another's.
+CUresult Exchanged(CUresult result) {
+  Tally* tally = result == CUDA_SUCCESS && Guarding() ? JobTally() : nullptr;
+  if (tally != nullptr) tally->gpus[0].exchanged = 1;
+  return result;
+}
+
 // One name stands for functions of different signatures, so the driver answers first. Its answer is
 // replaced only if it is a function that we know: an export, or what `look_up` gives for the
 // version and flags that a hook was written for, since a driver need not hand out its exports.
@@ -193,6 +201,12 @@ constexpr Hook kHooks[] = {
     HOOK(cuMemMap, "cuMemMap", 10020),
     HOOK(cuMemUnmap, "cuMemUnmap", 10020),
     HOOK(cuMemRetainAllocationHandle, "cuMemRetainAllocationHandle", 11000),
+    HOOK(cuIpcGetMemHandle, "cuIpcGetMemHandle", 4010),
+    HOOK(cuIpcOpenMemHandle_v2, "cuIpcOpenMemHandle", 11000),
+    HOOK(cuMemExportToShareableHandle, "cuMemExportToShareableHandle", 10020),
+    HOOK(cuMemImportFromShareableHandle, "cuMemImportFromShareableHandle", 10020),
+    HOOK(cuMemPoolExportPointer, "cuMemPoolExportPointer", 11020),
+    HOOK(cuMemPoolImportPointer, "cuMemPoolImportPointer", 11020),
     HOOK(cuCtxDestroy, "cuCtxDestroy", 2000),
     HOOK(cuCtxDestroy_v2, "cuCtxDestroy", 4000),
     HOOK(cuDevicePrimaryCtxReset, "cuDevicePrimaryCtxReset", 7000),
@@ -371,6 +385,33 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t size) {
 CUresult cuMemRetainAllocationHandle(CUmemGenericAllocationHandle* handle, void* address) {
   return Cuda::Then(DRIVER(cuMemRetainAllocationHandle)(handle, address),
                     [&] { NoteRetained(*handle, Key(address)); });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* shared, CUdeviceptr address) {
+  return Exchanged(DRIVER(cuIpcGetMemHandle)(shared, address));
+}
+
+CUresult cuIpcOpenMemHandle_v2(CUdeviceptr* address, CUipcMemHandle shared, unsigned int flags) {
+  return Exchanged(DRIVER(cuIpcOpenMemHandle_v2)(address, shared, flags));
+}
+
+CUresult cuMemExportToShareableHandle(void* shared, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+  return Exchanged(DRIVER(cuMemExportToShareableHandle)(shared, handle, type, flags));
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* shared,
+                                        CUmemAllocationHandleType type) {
+  return Exchanged(DRIVER(cuMemImportFromShareableHandle)(handle, shared, type));
+}
+
+CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* shared, CUdeviceptr address) {
+  return Exchanged(DRIVER(cuMemPoolExportPointer)(shared, address));
+}
+
+CUresult cuMemPoolImportPointer(CUdeviceptr* address, CUmemoryPool pool,
+                                CUmemPoolPtrExportData* shared) {
+  return Exchanged(DRIVER(cuMemPoolImportPointer)(address, pool, shared));
 }
 
 CUresult cuCtxDestroy(CUcontext context) {

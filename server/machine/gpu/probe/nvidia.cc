@@ -85,6 +85,12 @@ std::vector<ListedProcess> ParseRecords(const void* records, unsigned count, siz
   return processes;
 }
 
+std::string DriverVersion() {
+  std::array<char, NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE> version{'?'};
+  NVML(nvmlSystemGetDriverVersion, version.data(), static_cast<unsigned>(version.size() - 1));
+  return version.data();
+}
+
 class NvidiaDevice : public Device {
  public:
   NvidiaDevice(nvmlDevice_t handle, unsigned index) : handle_(handle), index_(index) {
@@ -107,6 +113,7 @@ class NvidiaDevice : public Device {
     sample.id = text.data();
     const bool named = NVML(nvmlDeviceGetName, handle_, text.data(), size) == NVML_SUCCESS;
     sample.model = named ? text.data() : "NVIDIA GPU";
+    sample.driver = DriverVersion();
 
     sample.number = static_cast<int>(index_);
     if (nvmlPciInfo_t pci{}; NVML(nvmlDeviceGetPciInfo_v3, handle_, &pci) == NVML_SUCCESS) {
@@ -251,9 +258,7 @@ absl::StatusOr<ProbeReport> ListNvidiaGpus() {
   RETURN_IF_ERROR(StartNvml());
   unsigned count = 0;
   RETURN_IF_ERROR(Check(NVML(nvmlDeviceGetCount_v2, &count), "count the GPUs"));
-  std::array<char, NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE> version{'?'};
-  NVML(nvmlSystemGetDriverVersion, version.data(), static_cast<unsigned>(version.size() - 1));
-  ProbeReport listing{.method = absl::StrCat("NVML, with driver ", version.data())};
+  ProbeReport listing{.method = "NVML, with driver " + DriverVersion()};
   for (unsigned index = 0; index < count; ++index) listing.keys.push_back(absl::StrCat(index));
   return listing;
 }

@@ -1,4 +1,4 @@
-// Runs one of our own programs on input that is not trusted, and waits for it.
+// Runs one of our own programs that may hang or swell, and waits for it.
 #pragma once
 
 #include <optional>
@@ -20,7 +20,7 @@ struct ChildCaps {
   std::optional<Account> account;
 };
 
-// `command` starts with the program's path, which starts no process of its own. `environment` is
+// `command` starts with the program's path, whose own children must die with it. `environment` is
 // all of its variables, as NAME=VALUE. SIGCHLD must be ignored, so no exit status is known.
 //
 // Returns its standard output and error, together, once it has ended in whatever way. OUT_OF_RANGE,

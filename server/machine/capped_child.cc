@@ -1,4 +1,4 @@
-#include "server/jobs/capped_child.h"
+#include "server/machine/capped_child.h"
 
 #include <fcntl.h>
 #include <poll.h>
