@@ -65,7 +65,7 @@ FROM runtime AS lab
 USER 0
 COPY pyproject.toml LICENSE /tmp/client/
 COPY docs/python.md /tmp/client/docs/
-COPY client/python/trainshed /tmp/client/client/python/trainshed
+COPY client/python /tmp/client/client/python
 # More for pip to install, such as "torch pandas".
 ARG PACKAGES=""
 RUN export HOME=/root PIP_BREAK_SYSTEM_PACKAGES=1 \

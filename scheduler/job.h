@@ -37,6 +37,8 @@ struct Cap {
   Bytes preferred = 0;
   // The sizes were worked out for the job, not chosen by its owner.
   bool planned = false;
+
+  bool operator==(const Cap&) const = default;
 };
 
 struct GpuRequest {
@@ -47,6 +49,8 @@ struct GpuRequest {
   // It asked for GPUs in so many words, so the CPU will not do unless `fallback_cpu` says so.
   bool insists = false;
   bool fallback_cpu = false;
+
+  bool operator==(const GpuRequest&) const = default;
 };
 
 // As in trainshed.v1.CpuUse.
@@ -87,6 +91,7 @@ struct Request {
   int64_t group = 0;
   int max_parallel = 0;
 
+  bool operator==(const Request&) const = default;
   std::optional<Cap> HostCap(bool has_gpu) const {
     return has_gpu && memory_is_for_cpu ? std::nullopt : memory;
   }

@@ -104,12 +104,15 @@ class Admission {
     state_.way.reset();
   }
 
-  // The runs of a sweep that have yet to start all ask for the same.
+  // The runs of a sweep all ask for the same, so where one finds no room the next need not look.
   std::optional<Pool::Placement> Place(const Entry& entry) {
-    const int64_t sweep = entry.job.history.attempts == 0 ? entry.job.request.group : 0;
-    if (sweep != 0 && unplaced_sweeps_.contains(sweep)) return std::nullopt;
+    const Job& job = entry.job;
+    const bool is_fresh_run = job.request.group != 0 && job.history.attempts == 0;
+    if (is_fresh_run && unplaced_run_ != nullptr && *unplaced_run_ == job.request) {
+      return std::nullopt;
+    }
     std::optional<Pool::Placement> placement = round_->Place(entry);
-    if (!placement) unplaced_sweeps_.insert(sweep);
+    if (!placement && is_fresh_run) unplaced_run_ = &job.request;
     return placement;
   }
 
@@ -189,7 +192,7 @@ class Admission {
   std::vector<Line> lines_;
   // The jobs that have found no room in this pass.
   std::vector<Entry*> waiting_;
-  std::set<int64_t> unplaced_sweeps_;
+  const Request* unplaced_run_ = nullptr;
   // The owner whose quota is being cleared for one of their jobs, if any.
   const Owner* kept_quota_ = nullptr;
 };

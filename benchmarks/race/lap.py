@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import shutil
 import socket
 import statistics
 import struct
@@ -15,12 +16,15 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
+from benchmarks.race import cpu_bound
 from benchmarks.race.queues import QUEUES, Queue, Trainshed
 from tests.e2e.harness import MIB, Descendants
 
 # The job reads the clock itself, so the time that anyone takes to notice is not counted.
 CLOCK = ("date", "+%s.%N")
 RUNS = 25
+SWEEP_RUNS = 2000
+CLIENT_PAIRS = 3
 IDLE_SECONDS = 10
 LOG_MIB = 128
 LOG_LINE = b"epoch 3, step 1200/5000 - loss: 0.4312 - accuracy: 0.8571 - learning rate: 0.001\n"
@@ -103,6 +107,24 @@ class Lap:
         by_cli = self._drain_rate(self._queue.submit_by_cli) if self._queue.has_api else best
         return {"drain": best, "drain_by_cli": by_cli}
 
+    def sweep(self) -> Figures:
+        if not isinstance(self._queue, Trainshed):
+            return {"sweep": self._drain_rate(self._queue.submit)}
+        count, began = self._scaled(SWEEP_RUNS), time.time()
+        last = self._queue.sweep(count, "--env=RUN={run}", "--", *CLOCK)
+        return {"sweep": count / (self._clock_readings(last)[0] - began)}
+
+    def client(self) -> Figures:
+        if not isinstance(self._queue, Trainshed):
+            return {}
+        with self._queue.python_client() as submit:
+            pairs = [
+                (self._drain_rate(submit), self._drain_rate(self._queue.submit))
+                for _ in range(self._scaled(CLIENT_PAIRS))
+            ]
+        ours, raw = sorted(pairs, key=lambda pair: pair[0] / pair[1])[len(pairs) // 2]
+        return {"client": ours, "client_raw": raw}
+
     def retry(self) -> Figures:
         if not isinstance(self._queue, Trainshed):
             return {}
@@ -121,9 +143,12 @@ class Lap:
         rates = []
         for _ in self.repeats(5, 5):
             os.sync()  # So that no run pays for the writes of an earlier one.
+            # In a virtual machine the first touch of a page is slow, and would fall on whichever
+            # queue runs first.
+            os.unlink(shutil.copy(lines, lines.with_name("touched")))
             job = self._queue.submit(["sh", "-c", script, str(lines)])
             start, received = b"", 0
-            for chunk in self._queue.follow(job):
+            for chunk in self._queue.follow_as_user(job):
                 arrived = time.time()
                 received += len(chunk)
                 start += chunk[: 4096 - len(start)]
@@ -215,8 +240,11 @@ def main() -> None:
         queue.start()
         lap = Lap(queue, processes, args.share)
         lap.warm_up()
-        for part in args.parts:
+        for part in (part for part in args.parts if part != "cpu"):
             figures |= getattr(lap, part)()
+    if "cpu" in args.parts and args.queue == "trainshed":
+        with _fresh_folder() as (folder, _):
+            figures |= cpu_bound.measure(args.program, folder, args.share)
     if args.strace:
         figures |= _measure_syncs(args.program, args.strace, args.share)
     print(json.dumps(figures))

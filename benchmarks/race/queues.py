@@ -9,12 +9,14 @@ import secrets
 import shlex
 import subprocess
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+from unittest import mock
 
 import grpc
 
+import trainshed
 from tests.e2e.harness import BIN, MIB, TIMEOUT, dev, wait_until
 from trainshed.rpc.protocol import enum_number, message_class, method_path
 
@@ -72,6 +74,9 @@ class Queue(abc.ABC):
     def follow(self, job: str) -> Iterator[bytes]:
         """The job's whole output, as soon as it can be had."""
 
+    def follow_as_user(self, job: str) -> Iterator[bytes]:
+        return self.follow(job)
+
     def _run(self, *args: str) -> str:
         ran = subprocess.run(
             [self._program, *args],
@@ -88,7 +93,9 @@ class Queue(abc.ABC):
 
     def _stream(self, *args: str) -> Iterator[bytes]:
         command = [str(self._program), *args]
-        with subprocess.Popen(command, env=self._env, stdout=subprocess.PIPE) as reader:
+        with subprocess.Popen(
+            command, env=self._env, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL
+        ) as reader:
             assert reader.stdout is not None
             while chunk := os.read(reader.stdout.fileno(), MIB):
                 yield chunk
@@ -118,14 +125,14 @@ class Trainshed(Queue):
     def install() -> Path:
         return BIN / "trainshed"
 
-    def start(self, under: Sequence[str | Path] = ()) -> None:
-        """`under` is a command that runs the server, such as a tracer."""
+    def start(self, under: Sequence[str | Path] = (), *, slots: bool = True) -> None:
+        """`under` runs the server, as a tracer does. Without `slots` the server has no flags."""
         home = self._folder / "home"
         self._env |= {"TRAINSHED_HOME": str(home), "TRAINSHED_GPUS": "none"}
         # Named outright, or the host's client.conf could send these jobs to a shared server.
         self._env["TRAINSHED_SERVER"] = f"unix:{home}/server.sock"
         server = self._program.with_name("trainshed-server")
-        self._spawn(*under, server, f"--max-running={SLOTS}")
+        self._spawn(*under, server, *[f"--max-running={SLOTS}"] * slots)
         self._wait_until_it_answers("server", "status")
         self._channel = grpc.insecure_channel(self._env["TRAINSHED_SERVER"])
         self._submit = self._method(self._channel.unary_unary, "SubmitJob")
@@ -159,6 +166,25 @@ class Trainshed(Queue):
     def follow(self, job: str) -> Iterator[bytes]:
         for reply in self._follow(id=job, streams=[enum_number("LogStream", "stdout")]):
             yield from (chunk.data for chunk in reply.chunks)
+
+    def follow_as_user(self, job: str) -> Iterator[bytes]:
+        return self._stream("logs", "-f", job)
+
+    def sweep(self, count: int, *flags_and_command: str) -> str:
+        """Returns the last job to have started, once all have succeeded. {run} is 0, 1, ..."""
+        grid = "--grid=run=" + ",".join(map(str, range(count)))
+        self._run("wait", self._run("sweep", grid, *flags_and_command))
+        return str(json.loads(self._run("list", "--json"))[0]["id"])
+
+    @contextlib.contextmanager
+    def python_client(self) -> Iterator[Callable[[Sequence[str]], str]]:
+        """`client.submit`, in the folder and with the variables that the other ways have."""
+        with (
+            mock.patch.dict(os.environ, self._env, clear=True),
+            contextlib.chdir(self.workdir),
+            trainshed.connect() as client,
+        ):
+            yield lambda command: client.submit(command).id
 
 
 class Ray(Queue):

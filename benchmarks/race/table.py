@@ -1,6 +1,7 @@
 """Measures Trainshed and its peers one after another, and sets their figures side by side."""
 
 import json
+import operator
 import subprocess
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -10,7 +11,7 @@ from benchmarks.race.queues import QUEUES, program_in
 from tests.e2e.harness import MIB, ROOT
 
 # In the order that they run.
-PARTS = ("start", "idle", "drain", "retry", "log")
+PARTS = ("start", "idle", "drain", "sweep", "client", "retry", "log", "cpu")
 PEERS = [name for name in QUEUES if name != "trainshed"]
 ISOLATED = ("unshare", "--user", "--map-root-user", "--net")
 
@@ -59,14 +60,34 @@ def rows(figures: Mapping[str, Figures]) -> Iterator[Result]:
             cells["Best"] = best(values, key=values.get)
         return Result(subject, show(ours[key]), *target, cells)
 
+    def against(
+        key: str, peer: str, factor: float, holds: Callable[[float, float], bool]
+    ) -> tuple[str, bool | None]:
+        if peer not in figures:
+            return f"{factor:g} x {peer}", None
+        ratio = ours[key] / figures[peer][key]
+        return f"{factor:g} x {peer} (it was {ratio:.2f})", holds(ratio, factor)
+
     if "start" in ours:
         yield row("Submit to first instruction", "start", milliseconds, _start_target(figures))
         subject = f"Of that, our {ours['syncs']:.0f} syncs"
         yield Result(subject, milliseconds(ours["sync_time"]))
-        yield row("The same from the command line", "start_by_cli", milliseconds)
+        yield row(
+            "From the command line",
+            "start_by_cli",
+            milliseconds,
+            against("start_by_cli", "task-spooler", 4, operator.le),
+        )
     if "drain" in ours:
         yield row("No-op jobs a second", "drain", "{:.1f}".format, _drain_target(figures), max)
         yield row("The same from the command line", "drain_by_cli", "{:.1f}".format, best=max)
+    if "sweep" in ours:
+        target = against("sweep", "task-spooler", 0.5, operator.ge)
+        yield row("No-op jobs a second in a sweep", "sweep", "{:.1f}".format, target, max)
+    if "client" in ours:
+        ratio = ours["client"] / ours["client_raw"]
+        goal = f"0.9 x raw gRPC (it was {ratio:.2f})"
+        yield Result("The same by client.submit", f"{ours['client']:.1f}", goal, ratio >= 0.9)
     if "retry" in ours:
         worst = ours["worst_retry"]
         target = (f"under 100 ms at worst (it was {milliseconds(worst)})", worst < 0.1)
@@ -78,7 +99,13 @@ def rows(figures: Mapping[str, Figures]) -> Iterator[Result]:
         target = ("under 0.5%", ours["idle_cpu"] < 0.005)
         yield row("Idle CPU, of one", "idle_cpu", "{:.3%}".format, target)
     if "log" in ours:
-        yield row("Log throughput", "log", lambda rate: f"{rate / MIB:.0f} MiB/s", best=max)
+        target = against("log", "pueue", 0.5, operator.ge)
+        yield row("Log throughput", "log", lambda rate: f"{rate / MIB:.0f} MiB/s", target, max)
+    if "cpu" in ours:
+        ratio = ours["cpu"] / ours["cpu_best"]
+        best = f"xargs -P{ours['cpu_processes']:.0f}, OMP_NUM_THREADS={ours['cpu_threads']:.0f}"
+        goal = f"1.05 x the best by hand, {best} (it was {ratio:.2f})"
+        yield Result("12 CPU-bound PyTorch runs", f"{ours['cpu']:.1f} s", goal, ratio <= 1.05)
 
 
 def _start_target(figures: Mapping[str, Figures]) -> tuple[str, bool | None]:

@@ -39,7 +39,8 @@ class HostRound final : public Pool::Round {
       if (!WantsItsGpuBack(*entry)) continue;
       const Share& share = entry->attempt().gpus().front();
       const Bytes needed = entry->attempt().parking.value().needed;
-      if (entry->times_passed >= kMaxPasses &&
+      // One that has its memory waits for something else, which may never come.
+      if (entry->times_passed >= kMaxPasses && needed > room_[IndexOf(share.device)] &&
           needed <= host.Obtainable(host.DeviceOf(share), *entry)) {
         Reserve(IndexOf(share.device), needed, *entry);
       }

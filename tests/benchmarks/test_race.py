@@ -24,6 +24,14 @@ def test_targets_follow_from_the_peers_figures():
     assert (rows()[drain].met, rows(drain=59)[drain].met) == (True, False)
 
 
+def test_ratios_are_held_against_their_limit_from_the_right_side():
+    cli = "From the command line"
+    assert (rows(start_by_cli=0.016)[cli].met, rows()[cli].met) == (True, False)
+    assert rows()[cli].target == "4 x task-spooler (it was 7.50)"
+    client = "The same by client.submit"
+    assert [rows(client=rate, client_raw=100)[client].met for rate in (90, 89)] == [True, False]
+
+
 def test_the_best_is_named_only_where_there_is_a_rival():
     assert rows()["No-op jobs a second"].beside["Best"] == "task-spooler"
     assert rows(start=0.001)["Submit to first instruction"].beside["Best"] == "Trainshed"

@@ -48,7 +48,7 @@ std::string Compact(std::string json) {
 TEST(JsonTest, FieldsThatCannotBeUnsetAreAlwaysThere) {
   EXPECT_EQ(Compact(ToJson(Parse<v1::Job>("state: JOB_STATE_QUEUED"))),
             R"({"id":"","name":"","owner":"","state":"queued","wait_reason":"","attempts":[],)"
-            R"("summary":"","notification":""})");
+            R"("summary":"","notification":"","suspended":false})");
   EXPECT_EQ(ToJson(std::vector<v1::Job>()), "[]\n");
 }
 

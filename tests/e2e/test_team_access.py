@@ -95,6 +95,13 @@ def aimed_at(job):
     secret = {"location": {"job": job}, "entry": {"digest": DIGEST, "size_bytes": len(SECRET)}}
     return {name: {"id": job} for name in by_id} | {
         "SubmitJob": {"spec": {"command": [b"true"], "after": [job]}},
+        "UpdateJob": {"id": job, "suspended": True},
+        "SubmitSweep": {
+            "spec": {"command": [b"echo", b"{a}"], "after": [job]},
+            "sweep": {"typed_grid": [b"a=1"]},
+        },
+        "GetGroup": {"id": "g1"},
+        "WaitGroup": {"id": "g1"},
         "OpenChannel": {"job_id": job},
         "ReadBlob": {"digest": DIGEST, "owner": "ann"},
         "ReadBlobs": {"digests": [DIGEST]},
@@ -106,10 +113,11 @@ def aimed_at(job):
 
 @pytest.fixture
 def anns_job(team, api, gate):
-    """A running job with an upload. It must be untouched at the end."""
+    """A running job with an upload, which is the only run of g1. It must be untouched at the end."""
     ann = team.user("ann")
     (ann.workdir / "secret").write_bytes(SECRET)
-    job = ann.submit(*gate.command)
+    ann.cli("sweep", "--grid=a=1", "--env=A={a}", *gate.command)
+    [job] = (run["id"] for run in ann.json("list"))
     gate.wait_for_job()
     yield job
     gate.open()

@@ -30,6 +30,8 @@ class SchedulerTest : public testing::Test {
     std::string summary;
     std::vector<Share> gpus;
     std::string placement;
+    int threads = 0;
+    std::optional<Parking> parking;
   };
 
   static Request Declared(Bytes size) { return {.memory = Cap{size, size}}; }
@@ -106,7 +108,9 @@ class SchedulerTest : public testing::Test {
                   {},   seen.cause,    seen.recovery};
           seen.gpus.assign(start.shares.begin() + 1, start.shares.end());
           seen.placement = start.placement;
+          seen.threads = start.threads;
         },
+        [&](const SetParking& change) { seen_[change.job].parking = change.parking; },
         [&](const SetBudget& change) {
           Seen& seen = seen_[change.job];
           (change.share == 0 ? seen.budget : seen.gpus.at(change.share - 1).budget) = change.budget;

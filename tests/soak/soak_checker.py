@@ -108,6 +108,9 @@ class Checker:
     def met(self, attempt, fault):
         return self.during(fault, attempt.told["start"], attempt.told["end"] or float("inf"))
 
+    def _was_parked(self, attempt):
+        return attempt.number in self.final[attempt.job].get("parked", ())
+
     def jobs_are_kept_and_run_once_at_a_time(self):
         names = collections.Counter(final["name"] for final in self.final.values())
         yield from (f"{name} became {count} jobs" for name, count in names.items() if count > 1)
@@ -215,6 +218,8 @@ class Checker:
                     yield f"{attempt} was denied {memory} memory inside its budget: {summary}"
             if cause == "cancelled" and attempt.job not in self.cancelled:
                 yield f"{attempt} was cancelled, and nobody had asked for that"
+            if cause == "preempted" and not attempt.options.get("preemptible"):
+                yield f"{attempt} had to make way, and was not preemptible"
             if cause == "killed" and "kill job" not in attempt.faults:
                 yield f"{attempt} was killed, and not by a fault"
 
@@ -223,7 +228,8 @@ class Checker:
         spares = len(self.all("kill spare"))
         for attempt in self.each_attempt():
             if attempt.told["cause"] == "worker_lost" and not attempt.faults & WORKER_KILLS:
-                spares -= 1
+                # Another program may take the GPU between the server's look and the restore.
+                spares -= not (self._was_parked(attempt) and self.met(attempt, "hog gpu"))
                 if spares < 0:
                     yield f"{attempt} lost its worker, which nobody had killed"
                 continue
@@ -232,7 +238,7 @@ class Checker:
             stream = "".join(f"{label} {line}\n" for line in range(count))
             # What a killed worker had not yet read from the pipe goes with it, and the server
             # kills one that does not obey an order to stop.
-            stopped = attempt.told["cause"] in ("cancelled", "host_oom", "device_oom")
+            stopped = attempt.told["cause"] in ("cancelled", "host_oom", "device_oom", "preempted")
             may_be_cut = attempt.faults & {"kill supervisor", "kill worker"} or (
                 "freeze worker" in attempt.faults and stopped
             )
@@ -255,7 +261,7 @@ class Checker:
             told = attempt.told
             if told["cause"] != "none" and not told["summary"]:
                 yield f"{attempt} did not say why it died"
-            if told["cause"] not in ("none", "cancelled") and not told["advice"]:
+            if told["cause"] not in ("none", "cancelled", "preempted") and not told["advice"]:
                 yield f"{attempt} did not say what would help"
             if told["cause"] not in (causes := self._possible_causes(attempt)):
                 yield f"{attempt} is attributed to {told['cause']}, not one of {sorted(causes)}"
@@ -272,7 +278,7 @@ class Checker:
             and (not exited or exited[0]["status"] != 0),
         }
         # The two promises before this one answer for the rest.
-        others = {"host_oom", "device_oom", "cancelled", "killed", "worker_lost"}
+        others = {"host_oom", "device_oom", "cancelled", "killed", "worker_lost", "preempted"}
         return others | {cause for cause, found in evidence.items() if found}
 
     def ended_attempts_leave_nothing(self):
@@ -300,7 +306,8 @@ class Checker:
         changes = []
         for attempt in self.each_attempt():
             caps = {"host": attempt.options.get("memory", 0)}
-            caps |= dict.fromkeys(attempt.told["gpus"], attempt.options.get("gpu_memory", 0))
+            if not self._was_parked(attempt):
+                caps |= dict.fromkeys(attempt.told["gpus"], attempt.options.get("gpu_memory", 0))
             for device, cap in caps.items() if attempt.notes else ():
                 changes.append((attempt.notes[0]["line"], device, cap))
                 changes.append((attempt.notes[-1]["line"], device, -cap))

@@ -1,23 +1,32 @@
 """The faults of a soak. Each is noted in the history before it strikes, and is undone after."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
 import time
 
 from harness import MIB, wait_until
+from soak_plan import prey, rivals
 
+PARKED = "parked on the host"
 _WORKER = ("warden", "supervisor")
 
 
 class Faults:
-    """`followers` returns the clients that can be cut, and `send_prey` submits one more job."""
+    """`followers` returns the clients that can be cut, and `submit` submits one more job.
 
-    def __init__(self, rig, followers, send_prey):
+    `insist` repeats a call until the server takes it.
+    """
+
+    def __init__(self, rig, client, followers, submit, insist):
         self._rig = rig
         self._followers = followers
-        self._send_prey = send_prey
+        self._client = client
+        self._submit = submit
+        self._insist = insist
+        self._parkings = itertools.cycle(["works", "hangs", "refuses"])
 
     def strike(self, fault):
         action = getattr(self, "_" + fault.kind.replace(" ", "_"))
@@ -38,7 +47,7 @@ class Faults:
         for _ in range(60):
             with contextlib.suppress(TimeoutError):
                 return dice.choice(wait_until(find, 2))
-            self._send_prey()
+            self._submit(prey())
         raise TimeoutError("a fault found nothing to hit")
 
     def _choose_processes(self, dice, roles):
@@ -141,3 +150,25 @@ class Faults:
         with self._lasting(fault), wait_until(take_the_rest) as hog:
             time.sleep(fault.seconds * 1.5)
             hog.kill()
+
+    def _suspend_job(self, fault, dice):
+        victim = self._choose_processes(dice, ["job"])[0]
+        job = self._client.job(victim.job)
+        self._note(fault, job=victim.job, attempt=victim.attempt)
+        for change in (job.suspend, lambda: time.sleep(fault.seconds), job.continue_):
+            self._insist(lambda change=change: change() or True)
+
+    def _preempt(self, fault, _):
+        """It goes on until the driver has been asked to park, which other faults may prevent."""
+        card, parking = self._rig.cards[0], next(self._parkings)
+        for _ in range(20):
+            low, urgent = rivals()
+            yielding = self._submit(low)
+            wait_until(lambda job=yielding: job.status().ended or job.logs("stdout"), 600)
+            card.set(parking=parking)
+            self._submit(urgent).wait()
+            card.set(parking="works")
+            summaries = "".join(attempt.summary for attempt in yielding.wait().attempts)
+            if "parking it failed" in summaries or PARKED in yielding.logs("notice"):
+                return self._note(fault, parking=parking)
+        raise TimeoutError("no job was asked to park")

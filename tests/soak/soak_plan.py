@@ -22,6 +22,8 @@ FAULTS = (
     "fill disk",
     "hog host",
     "hog gpu",
+    "suspend job",
+    "preempt",
 )
 
 
@@ -151,6 +153,17 @@ def _deal(dice, deck):
 def prey():
     """For a fault that finds nothing to hit."""
     return Job("prey", "print=1 sleep=1500 print=1", SMALL, client="logs")
+
+
+def rivals():
+    """A preemptible job and an urgent one, which do not fit the NVIDIA card together."""
+    options = SMALL | {"device": "cuda", "gpu_memory": 5120 * MIB}
+    # So that its parked memory fits the small host.
+    steps = "cuda=8 print=1 " + "sleep=100 " * 30 + "cuda=8 print=1 result"
+    return (
+        Job("yielding", steps, options | {"preemptible": True, "priority": 1}),
+        Job("urgent", "cuda=4500 print=1 sleep=200", options | {"priority": 2}),
+    )
 
 
 def make_plan(seed, jobs, jobs_for_each_fault=3):

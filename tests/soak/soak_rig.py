@@ -101,7 +101,8 @@ def _identify(pid, stats, spools):
         attempt = re.search(rb"\0TRAINSHED_ATTEMPT=(\d+)", variables)
         return job and attempt and (stat.name[5:], job[1].decode(), int(attempt[1]))
     if stat.name.startswith("trainshed-gpu"):
-        return "probe", None, None
+        is_probe = b"gpu-probe" in Path(f"/proc/{pid}/cmdline").read_bytes()
+        return ("probe", None, None) if is_probe else None
     if not stat.name.startswith("trainshed-work"):
         return None
     below_worker = spools.get(stat.parent)
@@ -119,7 +120,7 @@ class Rig(MountedShed):
         self.history = History(folder / "history.jsonl")
         self.gpus = gpus
         self.cards = [
-            gpus.add("nvidia", GPU_MEMORY, context=GPU_CONTEXT, free_delay_ms=100),
+            gpus.add("nvidia", GPU_MEMORY, context=GPU_CONTEXT, free_delay_ms=100, parking="works"),
             gpus.add("amd", GPU_MEMORY, context=GPU_CONTEXT),
         ]
         self._meminfo = folder / "meminfo"
@@ -148,7 +149,7 @@ class Rig(MountedShed):
 
     def _keep_server(self):
         flags = [f"--host-memory={HOST_MEMORY}B", f"--headroom={128 * MIB}B"]
-        flags += ["--max-running=16", f"--sysfs={self.gpus.sysfs}"]
+        flags += ["--max-running=16", "--park-timeout=4s", f"--sysfs={self.gpus.sysfs}"]
         command = [*self._command(())[:-1], BIN / "trainshed-server", *flags]
         while not self._closing.is_set():
             with open(self._log, "ab") as log:

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import trainshed
 from harness import TIMEOUT, wait_until
-from soak_faults import Faults
-from soak_plan import FAULTS, GPU_MEMORY, HOST_MEMORY, Fault, prey
+from soak_faults import PARKED, Faults
+from soak_plan import FAULTS, GPU_MEMORY, HOST_MEMORY, Fault
 from soak_rig import SOAK_JOB
 
 # Enough live jobs that some always wait.
@@ -72,6 +72,8 @@ class Soak:
         self._pool = ThreadPoolExecutor(len(FAULTS) + WINDOW)
         (rig.workdir / "uploaded").write_text("content")
         self._client = wait_until(self._connect)
+        # The server tries parking only while it has no jobs.
+        wait_until(lambda: any((rig.outside(rig.home) / "parking").glob("*")))
 
     def _connect(self):
         with contextlib.suppress(trainshed.ServerUnavailable):
@@ -79,7 +81,7 @@ class Soak:
 
     def run(self, plan):
         self._note("began", host=HOST_MEMORY, gpu=GPU_MEMORY)
-        faults = Faults(self._rig, self._live_followers, lambda: self._submit(prey()))
+        faults = Faults(self._rig, self._client, self._live_followers, self._submit, self._insist)
         striking = {}
         with contextlib.chdir(self._rig.workdir), self._client, self._pool:
             watching = self._pool.submit(self._watch)
@@ -128,6 +130,8 @@ class Soak:
             try:
                 return action()
             except trainshed.ServerError as error:
+                if "has ended" in str(error) and "without success" not in str(error):
+                    return True
                 self._note("refused", code=error.code, message=str(error))
                 time.sleep(0.1)
 
@@ -169,7 +173,7 @@ class Soak:
             self._errands.append(self._pool.submit(self._cancel, submitted, job))
         if job.then:
             self._errands.append(self._pool.submit(self._resume, submitted, job))
-        return None
+        return submitted
 
     def _edit_settings(self):
         value = next(self._settings)
@@ -253,11 +257,13 @@ class Soak:
             job = self._client.job(status.id)
             folder = self._history.path.with_name("fetched") / job.id
             logs = [job.logs("stdout", attempt=attempt.number) for attempt in status.attempts]
+            numbers = [attempt.number for attempt in status.attempts if attempt.devices]
             kept = [_read_kept(job, one.number, folder) for one in status.attempts[:-1]]
             self._note(
                 "final",
                 **_describe(status),
                 logs=logs,
+                parked=[n for n in numbers if PARKED in job.logs("notice", attempt=n)],
                 results=_read(job.fetch(folder / "results")),
                 kept=kept,
                 checkpoints=_read(job.fetch(folder / "checkpoints", checkpoints=True)),

@@ -47,3 +47,9 @@ def test_the_promises_hold_through_faults(tmp_path, descendants, gpus, jobs):
     assert {"settings", "wrote"} <= {note["event"] for note in history}
     assert any("resumes" in note for note in history)
     assert faults.keys() == set(FAULTS)
+    assert any(job["parked"] and len(job["attempts"]) == 1 for job in finals)
+    assert jobs < 100 or any(
+        one["cause"] == "preempted" and "did not answer" in one["summary"]
+        for job in finals
+        for one in job["attempts"]
+    )

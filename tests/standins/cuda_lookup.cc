@@ -61,6 +61,7 @@ const Entry kEntries[] = {
     ENTRY(cuMemAllocAsync, 11020, cuMemAllocAsync_ptsz),
     ENTRY(cuMemAllocFromPoolAsync, 11020, cuMemAllocFromPoolAsync),
     ENTRY(cuMemAllocFromPoolAsync, 11020, cuMemAllocFromPoolAsync_ptsz),
+    ENTRY(cuIpcGetMemHandle, 4010, cuIpcGetMemHandle),
     ENTRY(cuMemAllocManaged, 6000, cuMemAllocManaged),
     ENTRY(cuMemAllocPitch, 3020, cuMemAllocPitch_v2),
     ENTRY(cuMemCreate, 10020, cuMemCreate),

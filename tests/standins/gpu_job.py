@@ -11,6 +11,7 @@ leak=SIZE[:ROUTE]   allocate SIZE every 20 ms, until refused
 fit=SIZE[:ROUTE]    ask twice, halving SIZE until it is granted, and print "fitted BYTES"
 compute             keep the GPU busy, for ever
 free                free the latest allocation
+share               make the latest allocation one that other processes can open, on NVIDIA
 devices             print "devices" and the ID of each visible one
 info                print "free BYTES total BYTES"
 env=NAME            print "NAME=VALUE", or "NAME is unset"
@@ -244,6 +245,9 @@ class Job:
         address, route = self._held.pop()
         special = {"unseen": "ModuleUnload", "virtual": "MemRelease"}.get(route)
         check(self._driver(special, address) if special else self._driver.free(address, route))
+
+    def do_share(self, _):
+        check(self._driver("IpcGetMemHandle", ctypes.create_string_buffer(64), self._held[-1][0]))
 
     def do_devices(self, _):
         driver = self._find_driver()

@@ -16,6 +16,7 @@ using Stub = v1::WorkerService::Stub;
 
 constexpr absl::Duration kCallTimeout = absl::Minutes(1);
 constexpr absl::Duration kRetryDelay = absl::Milliseconds(100);
+constexpr Bytes kSmallPiece = KiB(4);
 
 template <typename AnyStub, typename Request, typename Response>
 class GrpcCall final : public StreamingCall<Request, Response> {
@@ -99,7 +100,9 @@ absl::Status ServerLink::ReportResult(const v1::AttemptResult& result) const {
 
 absl::StatusOr<v1::AppendLogResponse> ServerLink::AppendLog(
     const v1::AppendLogRequest& request) const {
-  return Call(bulk_, &Stub::AppendLog, request);
+  // A small piece delays nothing, and a short job then never needs its second connection.
+  const bool is_small = std::ssize(request.data()) <= kSmallPiece;
+  return Call(is_small ? control_ : bulk_, &Stub::AppendLog, request);
 }
 
 std::unique_ptr<AttendCall> ServerLink::Attend() const {

@@ -30,9 +30,11 @@ from trainshed.metrics import report
 
 if TYPE_CHECKING:
     from trainshed.client import Client, connect
+    from trainshed.executor import Executor
     from trainshed.fitting import fit
+    from trainshed.group import Group
     from trainshed.job import Job
-    from trainshed.records import Attempt, JobStatus
+    from trainshed.records import Attempt, GroupStatus, JobStatus
 
 __version__ = "0.1.0"
 
@@ -43,7 +45,10 @@ __all__ = [
     "ChannelError",
     "Client",
     "ContentChanged",
+    "Executor",
     "FetchIncomplete",
+    "Group",
+    "GroupStatus",
     "InvalidOption",
     "Job",
     "JobEnded",
@@ -66,12 +71,15 @@ __all__ = [
 _LAZY_NAMES = {
     "Attempt": "records",
     "Client": "client",
+    "Executor": "executor",
+    "Group": "group",
+    "GroupStatus": "records",
     "Job": "job",
     "JobStatus": "records",
     "connect": "client",
     "fit": "fitting",
 }
-_LAZY_MODULES = ("keras", "options", "state", "view")
+_LAZY_MODULES = ("joblib", "keras", "options", "state", "view")
 
 if not TYPE_CHECKING:
 

@@ -24,6 +24,7 @@ from trainshed.units import count_of, format_size
 
 if TYPE_CHECKING:
     from trainshed.client import Client
+    from trainshed.group import Group
     from trainshed.job import Job
     from trainshed.records import JobStatus
 
@@ -37,9 +38,13 @@ _LINES_OF_CONTEXT = 20
 _COMMANDS = (
     "run",
     "submit",
+    "sweep",
     "logs",
     "wait",
     "cancel",
+    "suspend",
+    "continue",
+    "update",
     "resume",
     "fetch",
     "ls",
@@ -55,9 +60,14 @@ usage: python -m trainshed [--server ADDRESS] COMMAND
   run [-it] [JOB FLAGS] -- COMMAND...
                                     run a job, show its output, and exit with its status
   submit [JOB FLAGS] -- COMMAND...  submit a job, and print only its ID
+  sweep [--grid NAME=A,B,...]... [--from FILE] [--max-parallel N] [JOB FLAGS] -- COMMAND...
+                                    submit a run for each set of parameters; print the group's ID
   logs [-f] [--tail N] ID           print a job's output; -f goes on until it ends
   wait ID                           wait for a job, and exit with its status
   cancel [--force] ID               stop a job
+  suspend ID... | continue ID...    freeze jobs and their clocks, or let them go on
+  update ID [--priority N] [--timeout DURATION]
+                                    change a job that has not ended
   resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]
                                     go on from an ended job's checkpoints, and print the new ID
   fetch [--attempt N] [--checkpoints] [--only GLOB]... [--overwrite] ID [DIR]
@@ -96,7 +106,7 @@ def _take_own_flags(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             if (
                 word == "--"
                 or is_exec
-                or (starts_command and len(rest) > 1 and rest[0] in ("run", "submit"))
+                or (starts_command and len(rest) > 1 and rest[0] in ("run", "submit", "sweep"))
             ):
                 rest += words
     return own, rest
@@ -113,6 +123,22 @@ def _terminal_variables() -> list[str]:
                 sizes |= {name: size for name, size in for_tqdm.items() if name not in os.environ}
                 return [f"{name}={size}" for name, size in sizes.items()]
     return []
+
+
+def _take_sweep_flags(words: list[str]) -> tuple[dict[str, list[str]], list[str]]:
+    """Takes out the flags that only a sweep has, wherever they stand before the command."""
+    own: dict[str, list[str]] = {"--grid": [], "--from": [], "--max-parallel": []}
+    rest = list(words)
+    place = 0
+    while place < len(rest) and rest[place].startswith("-") and rest[place] != "--":
+        flag, equals, value = rest[place].partition("=")
+        end = place + (1 if equals or takes_no_value(flag) else 2)
+        if flag in own:
+            own[flag].append(value or "".join(rest[place + 1 : end]))
+            del rest[place:end]
+        else:
+            place = end
+    return own, rest
 
 
 def _take_terminal_flags(words: list[str]) -> tuple[set[str], list[str]]:
@@ -243,6 +269,18 @@ class _Commands:
         self._console.write("stdout", f"{self._connect().submit(command, **options).id}\n".encode())
         return 0
 
+    def sweep(self, words: list[str]) -> int:
+        own, words = _take_sweep_flags(words)
+        if len(own["--from"]) > 1:
+            raise InvalidOption("--from takes one file; join them, or submit a sweep for each")
+        options, command = self._read_job(words, [])
+        for limit in own["--max-parallel"]:
+            options["max_parallel"] = int(limit) if limit.isdecimal() else limit
+        rows = next(iter(own["--from"]), None)
+        group = self._connect().sweep(command, own["--grid"], from_=rows, **options)
+        self._console.write("stdout", f"{group.id}\n".encode())
+        return 0
+
     def logs(self, words: list[str]) -> int:
         flags, words = _parse(words, "-f", "--tail")
         job = self._job(words, "logs [-f] [--tail N] ID")
@@ -250,7 +288,13 @@ class _Commands:
         return 0
 
     def wait(self, words: list[str]) -> int:
-        status = self._job(words, "wait ID").wait()
+        target = self._target(words, "wait ID")
+        if isinstance(target, trainshed.Group):
+            if (group := target.wait()).state == "succeeded":
+                return 0
+            self._console.say(f"{group.id}: {group.summary}")
+            return next((run.exit_status for run in target.runs(group.state)), 1)
+        status = target.wait()
         if status.state != "succeeded":
             self._console.say(str(trainshed.JobFailed(status)))
         elif len(status.attempts) > 1:
@@ -260,15 +304,33 @@ class _Commands:
         return status.exit_status
 
     def cancel(self, words: list[str]) -> int:
-        job = self._job([word for word in words if word != "--force"], "cancel [--force] ID")
+        job = self._target([word for word in words if word != "--force"], "cancel [--force] ID")
         job.cancel(force="--force" in words)
+        return 0
+
+    def suspend(self, words: list[str]) -> int:
+        for word in words or ["-"]:
+            self._target([word], "suspend ID...").suspend()
+        return 0
+
+    def continue_(self, words: list[str]) -> int:
+        for word in words or ["-"]:
+            self._target([word], "continue ID...").continue_()
+        return 0
+
+    def update(self, words: list[str]) -> int:
+        changes, rest = split_flags(words)
+        later, extra = split_flags(rest[1:])
+        extra += (changes | later).keys() - {"priority", "timeout"}
+        target = self._target(rest[:1] + extra, "update ID [--priority N] [--timeout DURATION]")
+        target.update(**changes | later)
         return 0
 
     def resume(self, words: list[str]) -> int:
         own = words[: words.index("--")] if "--" in words else words
         options, rest = split_flags([word for word in own if word != "--same-code"])
         later, extra = split_flags(rest[1:])
-        job = self._job(rest[:1] + extra, "resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]")
+        job = self._target(rest[:1] + extra, "resume ID [--same-code] [JOB FLAGS] [-- COMMAND...]")
         command = words[len(own) + 1 :] or None
         resumed = job.resume(command, same_code="--same-code" in own, **options | later)
         self._console.write("stdout", f"{resumed.id}\n".encode())
@@ -277,7 +339,7 @@ class _Commands:
     def fetch(self, words: list[str]) -> int:
         flags, words = _parse(words, "--attempt", "--checkpoints", "--only", "--overwrite")
         folder = words.pop() if len(words) == 2 and not words[1].startswith("--") else None
-        job = self._job(
+        job = self._target(
             words, "fetch [--attempt N] [--checkpoints] [--only GLOB]... [--overwrite] ID [DIR]"
         )
         copied = count_of(len(job.fetch(folder, **flags)), "file")
@@ -356,6 +418,11 @@ class _Commands:
             raise InvalidOption(f"usage: python -m trainshed {usage}")
         return self._connect().job(words[0])
 
+    def _target(self, words: list[str], usage: str) -> Job[Any] | Group:
+        if len(words) == 1 and re.fullmatch("g[0-9]+", words[0]):
+            return self._connect().group(words[0])
+        return self._job(words, usage)
+
     def _read_job(self, words: list[str], variables: list[str]) -> tuple[dict[str, Any], list[str]]:
         options, command = split_flags(words)
         if not command:
@@ -405,7 +472,8 @@ def _dispatch(argv: Sequence[str], console: Console) -> int:
         return 0
     if words[0] not in _COMMANDS:
         raise InvalidOption(f"{words[0]!r} is not a command; see python -m trainshed --help")
-    command: Callable[[list[str]], int] = getattr(_Commands(console, own.get("--server")), words[0])
+    method = "continue_" if words[0] == "continue" else words[0]
+    command: Callable[[list[str]], int] = getattr(_Commands(console, own.get("--server")), method)
     return command(words[1:])
 
 

@@ -13,10 +13,12 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from trainshed import launcher
 from trainshed.checkout import add_checkout
+from trainshed.control import list_jobs, sort_by_metric
 from trainshed.errors import InvalidOption, TrainshedError
 from trainshed.files.content import MAX_ENTRIES, Content
 from trainshed.files.folder import is_relative_path
 from trainshed.files.upload_plan import UploadPlan
+from trainshed.group import Group
 from trainshed.job import Job
 from trainshed.narrator import own_words
 from trainshed.options import Options, StrPath, read_options
@@ -24,16 +26,10 @@ from trainshed.records import Device, JobStatus, ServerInfo, State
 from trainshed.rpc.blobs import Blobs, files_of
 from trainshed.rpc.connection import Connection, Notify
 from trainshed.rpc.endpoint import choose_endpoint
-from trainshed.rpc.protocol import (
-    Message,
-    decode_path,
-    enum_number,
-    to_device,
-    to_record,
-    to_status,
-)
+from trainshed.rpc.protocol import Message, decode_path, to_device, to_record
 from trainshed.runtime.bootstrap import ANY_VERSION
 from trainshed.spec import Command, duration_fields, make_spec, wants_upload, words_of
+from trainshed.sweep import Grid, Rows, make_sweep
 from trainshed.units import Duration, count_of, format_size, parse_duration
 from trainshed.upload import plan_for, send_and_submit, total_size
 
@@ -41,8 +37,9 @@ if TYPE_CHECKING:
     from collections.abc import Buffer
     from typing import Unpack
 
+    from trainshed.function import Call
+
 T = TypeVar("T")
-_JOBS_IN_PAGE = 1000
 
 
 def say(message: str) -> None:
@@ -131,8 +128,8 @@ class Client:
 
         The arguments have been sent by then, so they are free to change.
         """
-        values = read_options(options)
         if not callable(work):
+            values = read_options(options)
             if args or kwargs:
                 raise InvalidOption(
                     "args and kwargs are for a function; add to the command instead"
@@ -140,11 +137,35 @@ class Client:
             spec = make_spec(words_of(work), values, self.is_local)
             return self._submit(spec, values, {}, self._plan_upload(spec, values))
 
-        from trainshed import function
+        from trainshed.function import Call
 
-        call = function.Call(work, args, kwargs)
-        values.setdefault("name", call.name)
-        spec = self._module_spec(function.RUNNER, (), values, launcher.THIS_VERSION)
+        return self.submit_call(Call(work, args, kwargs), **options)
+
+    def sweep(
+        self,
+        command: Command,
+        /,
+        grid: Grid | None = None,
+        *,
+        from_: Rows | None = None,
+        max_parallel: int | None = None,
+        **options: Unpack[Options],
+    ) -> Group:
+        """Queues a run of the command for each point, with "{NAME}" in it standing for a value.
+
+        The points are each row of `from_`, a CSV or JSON Lines file or a list of dicts, with each
+        combination of the values in `grid`.
+        """
+        values = read_options(options)
+        sweep = make_sweep(grid, from_, max_parallel, self._limits.max_request_bytes)
+        spec = make_spec(words_of(command), values, self.is_local)
+        upload = self._plan_upload(spec, values)
+        answer = self._send("SubmitSweep", spec, values, {}, upload, sweep=sweep)
+        return Group(self._connection, answer.group)
+
+    def submit_call(self, call: Call, /, **options: Unpack[Options]) -> Job[Any]:
+        values = {"name": call.name} | read_options(options)
+        spec = self._module_spec(call.RUNNER, (), values, launcher.THIS_VERSION)
         upload = self._plan_upload(spec, values)
         spec.likeness = call.likeness()
         return self._submit(spec, values, call.pack(spec, upload, self.is_local), upload)
@@ -213,21 +234,22 @@ class Client:
 
     def job(self, job_id: str | int) -> Job[Any]:
         """A job that was submitted earlier, by any client. Raises NotFound."""
-        return Job(self._connection, to_status(self._connection.call("GetJob", id=str(job_id)).job))
+        return Job(self._connection, self._connection.call("GetJob", id=str(job_id)).job)
 
-    def jobs(self, *states: State, name: str = "") -> Iterator[JobStatus]:
+    def group(self, group_id: str) -> Group:
+        """A sweep that was submitted earlier, by any client. Raises NotFound."""
+        return Group(self._connection, self._connection.call("GetGroup", id=group_id).group)
+
+    def jobs(
+        self, *states: State, name: str = "", group: str = "", sort: str = ""
+    ) -> Iterator[JobStatus]:
         """Every job, or those in the given states, newest first.
 
-        `name` is a shell pattern for a job's name, or for its command if it has none.
+        `name` is a shell pattern for a job's name, or for its command if it has none. `group` keeps
+        only the runs of that sweep, and `sort` is as in `Group.runs`.
         """
-        numbers = [enum_number("JobState", state) for state in states]
-        token = None
-        while token != "":
-            page = self._connection.call(
-                "ListJobs", page_size=_JOBS_IN_PAGE, page_token=token, states=numbers, name=name
-            )
-            yield from map(to_status, page.jobs)
-            token = page.next_page_token
+        jobs = list_jobs(self._connection, states, name=name, group=group)
+        return iter(sort_by_metric(jobs, sort)) if sort else jobs
 
     def devices(self) -> list[Device]:
         return [to_device(found) for found in self._connection.call("ListDevices").devices]
@@ -262,11 +284,14 @@ class Client:
                 spec.workdir = named.path + slash + below
 
     def _plan_upload(self, spec: Message, values: dict[str, Any]) -> UploadPlan | None:
-        # The server may have been started again with other limits.
-        self._limits = self._connection.call("GetServer").server.limits
         if not wants_upload(values, self.is_local):
             return None
+        self._ask_limits()
         return plan_for(spec, Path.cwd(), self._limits.max_upload_bytes)
+
+    def _ask_limits(self) -> None:
+        """The server may have been started again with other limits."""
+        self._limits = self._connection.call("GetServer").server.limits
 
     def _submit(
         self,
@@ -276,6 +301,21 @@ class Client:
         upload: UploadPlan | None,
         resume_from: str = "",
     ) -> Job[Any]:
+        if resume_from:
+            answer = self._send("ResumeJob", spec, values, files, upload, id=resume_from)
+        else:
+            answer = self._send("SubmitJob", spec, values, files, upload)
+        return Job(self._connection, answer.job)
+
+    def _send(
+        self,
+        method: str,
+        spec: Message,
+        values: dict[str, Any],
+        files: Mapping[str, Buffer | Path],
+        upload: UploadPlan | None,
+        **fields: Any,
+    ) -> Message:
         if (size := spec.ByteSize()) > self._limits.max_request_bytes:
             raise InvalidOption(
                 f"the command and its environment take {format_size(size)}; "
@@ -286,7 +326,8 @@ class Client:
         elif spec.workdir and not spec.built_in and (self.is_local or "workdir" not in values):
             add_checkout(Path(decode_path(spec.workdir)), spec)
         inputs = self._read_inputs(spec, files, upload)
-        key = values.get("idempotency_key") or secrets.token_hex(16)
+        fields["idempotency_key"] = values.get("idempotency_key") or secrets.token_hex(16)
+        fields["changes" if method == "ResumeJob" else "spec"] = spec
         if files:
             # What a function is called with is in its inputs, as a command's is in its words.
             digests = "".join(inputs[path].digest for path in sorted(files))
@@ -296,13 +337,9 @@ class Client:
             if inputs:
                 missing = self._blobs.find_missing(inputs)
                 spec.inputs = self._blobs.send_folder(dict(inputs), missing)
-            if resume_from:
-                fields = {"id": resume_from, "changes": spec, "idempotency_key": key}
-                return self._connection.call("ResumeJob", **fields)
-            return self._connection.call("SubmitJob", spec=spec, idempotency_key=key)
+            return self._connection.call(method, **fields)
 
-        submitted = send_and_submit(self._connection, upload, spec, submit)
-        return Job(self._connection, to_status(submitted.job))
+        return send_and_submit(self._connection, upload, spec, submit)
 
     def _read_inputs(
         self, spec: Message, files: Mapping[str, Buffer | Path], upload: UploadPlan | None
@@ -313,6 +350,8 @@ class Client:
         inputs = {path: Content.of(source) for path, source in files.items()}
         if launcher.runs_module(spec):
             inputs |= launcher.shipped_packages()
+        if inputs and not upload:
+            self._ask_limits()
         size = total_size(inputs) + (total_size(files_of(upload.entries)) if upload else 0)
         if size > self._limits.max_upload_bytes or len(inputs) > MAX_ENTRIES:
             raise TrainshedError(

@@ -25,7 +25,6 @@ from trainshed.rpc.protocol import Message
 from trainshed.runtime import call as runner
 from trainshed.runtime.reach import is_library_path, is_users_module, reachable
 
-RUNNER = runner.__name__
 _LONGEST_NAME = 50
 _ASK_PLACES = """
 import importlib.util, json, sys
@@ -120,9 +119,19 @@ def _import_path(upload: UploadPlan | None, is_local: bool) -> list[str]:
 
 
 class Call:
+    """One that is `of_sweep` is like any other of its function, whatever settings it is given."""
+
+    RUNNER = runner.__name__
+
     def __init__(
-        self, function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None
+        self,
+        function: Callable[..., Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        *,
+        of_sweep: bool = False,
     ) -> None:
+        self._of_sweep = of_sweep
         if not isinstance(args, tuple | list):
             raise InvalidOption(
                 f"args is a {type(args).__name__}; write a tuple, such as args=(x,)"
@@ -147,7 +156,8 @@ class Call:
             ) from None
 
     def likeness(self) -> str:
-        return likeness_of(self._reached, name_arguments(self._function, self._args, self._kwargs))
+        named = {} if self._of_sweep else name_arguments(self._function, self._args, self._kwargs)
+        return likeness_of(self._reached, named)
 
     def pack(
         self, spec: Message, upload: UploadPlan | None, is_local: bool

@@ -6,14 +6,13 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timezone
 from pathlib import Path
 from subprocess import CompletedProcess
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-import grpc
-
+from trainshed.control import Controllable
 from trainshed.errors import (
     ChannelBroken,
     FetchIncomplete,
@@ -33,7 +32,7 @@ from trainshed.reach.session import Session
 from trainshed.records import JobFile, JobStatus, LogPosition, Stream
 from trainshed.resume import resume
 from trainshed.rpc.channel import Channel
-from trainshed.rpc.connection import Connection, code_of
+from trainshed.rpc.connection import Connection
 from trainshed.rpc.follower import Follower
 from trainshed.rpc.job_files import Listing
 from trainshed.rpc.protocol import Message, decode_path, enum_number, to_record, to_status
@@ -64,15 +63,15 @@ def _version_of(entry: Message) -> tuple[bytes, str, int]:
     return entry.path, entry.digest, entry.modify_time_ns
 
 
-class Job(Generic[T]):
+class Job(Controllable, Generic[T]):
     """The job lives on the server: it goes on without this object, and without this process."""
 
-    def __init__(self, connection: Connection, status: JobStatus) -> None:
+    def __init__(self, connection: Connection, status: JobStatus | Message) -> None:
         self._connection = connection
         # An admin may read another user's results, but that does not fetch them for their owner.
         self._is_own = connection.user in ("", status.owner)
         self.id = status.id
-        self.name = status.name
+        self.name: str = status.name
         self._copied: set[tuple[bytes, str, int]] = set()
         self._value: list[T] = []
 
@@ -171,6 +170,15 @@ class Job(Generic[T]):
         """What the job has reported, or else has shown TensorBoard or a bar, oldest first."""
         return [parse_metrics(line) for line in self._read_log(["metrics"], attempt).splitlines()]
 
+    def follow_metrics(self) -> Iterator[dict[str, Any]]:
+        """The same as they come, until the job has ended."""
+        unfinished = b""
+        with self.follow(["metrics"]) as updates:
+            for update in updates:
+                data = b"".join(chunk.data for chunk in update.chunks)
+                *lines, unfinished = (unfinished + data).split(b"\n")
+                yield from map(parse_metrics, lines)
+
     def _read_log(self, streams: Sequence[Stream], attempt: int, tail: int | None = None) -> bytes:
         start = LogPosition(attempt) if tail is None else self.tail_position(streams, tail, attempt)
         with self.follow(streams, start, snapshot=True, single_attempt=attempt != 0) as updates:
@@ -183,6 +191,10 @@ class Job(Generic[T]):
     def interrupt(self) -> None:
         """Sends SIGINT, as Ctrl-C would. A job that runs on demand is only let out of a pause."""
         self._connection.call("InterruptJob", id=self.id)
+
+    def set_idle(self, idle: bool) -> None:
+        """While it is idle its GPU memory is parked if it can be, and its CUDA calls wait."""
+        self._connection.call("UpdateJob", id=self.id, idle=idle)
 
     def rerun(self) -> Job[T]:
         """Submits an ended job again, as a new job."""
@@ -201,23 +213,11 @@ class Job(Generic[T]):
 
         It runs today's code, unless `same_code`. What is left out stays as it was, but for `after`.
         """
-        return Job(self._connection, resume(self._connection, self.id, command, same_code, options))
-
-    def remove(self, *, force: bool = False) -> None:
-        """Deletes an ended job. Checkpoints, and results that were never fetched, need `force`."""
-        tries = 0
-
-        def try_once() -> None:
-            nonlocal tries
-            tries += 1
-            try:
-                self._connection.call_once("RemoveJob", id=self.id, force=force)
-            except grpc.RpcError as error:
-                # The try whose answer was lost may have done the work.
-                if tries == 1 or code_of(error) != "NOT_FOUND":
-                    raise
-
-        self._connection.retry(try_once)
+        ended = self._connection.call("GetJob", id=self.id).job
+        if not to_status(ended).ended:
+            raise ServerError(f"job {self.id} has not ended", "FAILED_PRECONDITION")
+        answer = resume(self._connection, self.id, ended.spec, command, same_code, options)
+        return Job(self._connection, answer.job)
 
     def channel(self, attempt: int = 0, **target: Any) -> Channel:
         """A channel that is not open yet, so that another thread can give up on its `open`."""

@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     checkpoint_dir: StrPath | None
     microbatch: int | None
     priority: int | None
+    preemptible: bool | None
     after: HasId | str | Iterable[HasId | str] | None
     input: str | Iterable[str] | Mapping[str, HasId | str] | None
     env: Mapping[str, StrPath | float | None] | Iterable[str] | None
@@ -203,6 +204,7 @@ _OPTIONS = {
     "checkpoint_dir": _Option(_path, "PATH", "where the script already saves"),
     "microbatch": _Option(_integer(1), "N", "the first TRAINSHED_MICROBATCH"),
     "priority": _Option(_integer(), "N", "higher starts first (default 0)"),
+    "preemptible": _Option(_switch, "", "make way for urgent jobs, at no cost in retries"),
     "after": _Option(_job_ids, "ID", "start only once this job has succeeded", True),
     "input": _Option(_inputs, "ID:NAME", "show that job's results, read-only, as NAME", True),
     "env": _Option(_variables, "NAME[=VALUE]", "set a variable, or pass on your own value", True),

@@ -1,7 +1,8 @@
 """What the server says about jobs and itself. The fields are those of `trainshed --json`."""
 
 import signal
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
@@ -74,6 +75,9 @@ class Attempt:
     phase: str = "unspecified"
     progress: Progress | None = None
     input_bytes: int = 0
+    parked_bytes: int = 0
+    park_obstacle: str = ""
+    threads: int = 0
 
     @property
     def ended(self) -> bool:
@@ -129,6 +133,11 @@ class JobStatus:
     has_terminal: bool = False
     # For a job with `notify`: "pending", "sent", or why it could not be sent.
     notification: str = ""
+    suspended: bool = False
+    # For a run of a sweep: its group's ID, which point it is, and its value of each parameter.
+    group: str = ""
+    point: int = 0
+    parameters: Mapping[str, str] = field(default_factory=dict, hash=False)
 
     @property
     def ended(self) -> bool:
@@ -142,6 +151,14 @@ class JobStatus:
     def progress(self) -> Progress | None:
         """That of the latest attempt which has shown any."""
         return next((each.progress for each in reversed(self.attempts) if each.progress), None)
+
+    def metric(self, name: str) -> float | None:
+        """The last value that the job has shown of a metric."""
+        if not (progress := self.progress):
+            return None
+        if name == "loss" and progress.loss is not None:
+            return progress.loss
+        return next((each.value for each in progress.metrics if each.name == name), None)
 
     @property
     def cause(self) -> str:
@@ -163,6 +180,30 @@ class JobStatus:
             if last.exit_code:
                 return last.exit_code
         return 128 + signal.SIGTERM if self.cause in ("cancelled", "timeout") else 1
+
+
+@dataclass(frozen=True)
+class GroupStatus:
+    """A sweep at one moment. The five counts are of its runs."""
+
+    id: str
+    name: str
+    owner: str
+    state: State
+    command: tuple[str, ...]
+    parameters: tuple[str, ...]
+    max_parallel: int
+    submit_time: datetime | None
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    summary: str
+
+    @property
+    def ended(self) -> bool:
+        return not self.queued and not self.running
 
 
 @dataclass(frozen=True)

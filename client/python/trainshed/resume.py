@@ -1,4 +1,4 @@
-"""Asks the server for a job that goes on from an ended one."""
+"""Asks the server for a job that goes on from an ended one, or for a group's runs that do."""
 
 import os
 import secrets
@@ -7,11 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trainshed.checkout import add_checkout
-from trainshed.errors import InvalidOption, ServerError
+from trainshed.errors import InvalidOption
 from trainshed.options import read_options
-from trainshed.records import JobStatus
 from trainshed.rpc.connection import Connection
-from trainshed.rpc.protocol import Message, decode_path, to_status
+from trainshed.rpc.protocol import Message, decode_path
 from trainshed.spec import Command, asks_upload, make_spec, words_of
 from trainshed.upload import plan_for, send_and_submit
 
@@ -26,11 +25,13 @@ def _folder_to_resend(ended: Message, changes: Message, asked: bool) -> Path | N
 
 def resume(
     connection: Connection,
-    job_id: str,
+    target: str,
+    ended: Message,
     command: Command | None,
     same_code: bool,
     options: Mapping[str, Any],
-) -> JobStatus:
+) -> Message:
+    """`ended` is the spec of the job `target`, or of any run of that group."""
     values = read_options(options)
     if same_code and asks_upload(values):
         raise InvalidOption(
@@ -40,26 +41,22 @@ def resume(
     changes = make_spec(words, {"in_place": False} | values, connection.endpoint.is_local)
     if values.get("device") == "auto":
         changes.gpu.SetInParent()
-    ended = connection.call("GetJob", id=job_id).job
-    if not to_status(ended).ended:
-        raise ServerError(f"job {job_id} has not ended", "FAILED_PRECONDITION")
     upload = None
-    if not same_code and (folder := _folder_to_resend(ended.spec, changes, asks_upload(values))):
+    if not same_code and (folder := _folder_to_resend(ended, changes, asks_upload(values))):
         connection.notify(f"sending today's code from {folder}")
-        ended.spec.MergeFrom(changes)
+        ended.MergeFrom(changes)
         limit = connection.call("GetServer").server.limits.max_upload_bytes
-        upload = plan_for(ended.spec, folder, limit)
+        upload = plan_for(ended, folder, limit)
     if upload:
         add_checkout(upload.root, changes)
-    elif not same_code and connection.endpoint.is_local and (changes.workdir or ended.spec.workdir):
-        add_checkout(Path(decode_path(changes.workdir or ended.spec.workdir)), changes)
+    elif not same_code and connection.endpoint.is_local and (changes.workdir or ended.workdir):
+        add_checkout(Path(decode_path(changes.workdir or ended.workdir)), changes)
     fields = {
-        "id": job_id,
+        "id": target,
         "idempotency_key": values.get("idempotency_key") or secrets.token_hex(16),
         "cleared": [field for field in ("priority", "cpus") if values.get(field) == 0],
         "same_code": same_code,
     }
-    answer = send_and_submit(
+    return send_and_submit(
         connection, upload, changes, lambda: connection.call("ResumeJob", changes=changes, **fields)
     )
-    return to_status(answer.job)

@@ -104,6 +104,13 @@ def test_every_point_passes_on_two_large_nvidia_stand_ins(gpus, check):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize(("driver", "result"), [("works", "pass"), ("corrupts", "skip")])
+def test_the_parking_point_runs_where_the_servers_trial_has_passed(gpus, check, driver, result):
+    gpus.add("nvidia", 8 * GIB, parking=driver, context=200 * MIB)
+    assert check("parking", status=0 if result == "pass" else 3) == {"parking.make_way": result}
+
+
+@pytest.mark.full
 def test_the_notebooks_point_gets_as_far_as_the_values(gpus, check):
     gpus.add("nvidia")
     assert check("notebook", status=3) == {"notebook.snapshot": "skip"}

@@ -13,7 +13,7 @@ from webhook import Hook
 
 ACCEPTED = [
     "",
-    "--name 'a run' --priority -2 --cpus 1",
+    "--name 'a run' --priority -2 --cpus 1 --preemptible",
     "--name=caf\u00e9 --priority=+3",
     "--memory 1.5gb --microbatch 8",
     "--memory '64 MiB' --memory 32m",

@@ -42,10 +42,9 @@ Bytes Checker::Offered(const std::string& device) const {
   const SimulatedDevice& truth = world_.devices.at(device);
   // A new scheduler cannot tell a job's memory from another program's until the job has reported.
   const Bytes untold = world_.SumOn(device, [](const SimulatedJob& job, size_t share) {
-    return share == 0 ? job.HeldOn(0) - job.KnownHostUse() : 0;
+    return share == 0 ? job.run.used - job.run.told.used : 0;
   });
-  const Bytes others = std::max<Bytes>(0, truth.others + untold);
-  return std::max<Bytes>(0, truth.limits.total - truth.limits.headroom - others);
+  return std::max<Bytes>(0, truth.limits.total - truth.limits.headroom - truth.others - untold);
 }
 
 Holding Checker::HoldingOf(std::optional<std::string_view> owner) const {
@@ -178,11 +177,12 @@ void Checker::Before(const StopAttempt& request) {
            request.job, "it was cancelled unasked");
     return;
   }
-  if (stop.kind == StopKind::kPreempt) {
+  if (stop.kind == StopKind::kPreempt && !job.attempt().stop) {
     Expect(MayHaveToYield(job) && stop.graceful, 3, request.job, "it need not have made way");
     return;
   }
-  Expect(!stop.advice.empty(), 5, request.job, "a stop for memory gave no advice");
+  Expect(!stop.advice.empty() || stop.kind == StopKind::kPreempt, 5, request.job,
+         "a stop for memory gave no advice");
   Expect(world_.setting != Setting::kCluster, 3, request.job, "a pod was stopped for memory");
   if (world_.setting == Setting::kCluster) return;
   const auto is_short = [&](const std::string& device) {

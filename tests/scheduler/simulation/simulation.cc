@@ -303,7 +303,9 @@ void Simulation::Report(SimulatedJob& job, bool busy) {
               .parked = run.parked,
               .park_obstacle = run.park_obstacle,
               .cpu = CpuUse{job.cpu_demand, job.cpu_demand, run.run_time * job.cpu_demand}};
-  Step({run.told});
+  const UsageReported report = run.told;
+  if (job.stored.IsFrozen()) job.ForgetPauses();
+  Step({report});
 }
 
 std::optional<Outcome> Simulation::UseHost(SimulatedJob& job) {
@@ -365,8 +367,8 @@ std::optional<Outcome> Simulation::MoveMemory(SimulatedJob& job) {
   if (run.hang_end > world_.now) return std::nullopt;
   ++changes_;
   const std::string& target = to_park ? kHost : attempt.gpus().front().device;
-  const bool has_room =
-      world_.InUse(target) + run.gpu_used <= world_.devices.at(target).limits.total;
+  const Bytes size = to_park ? attempt.parked_size() : run.gpu_used;
+  const bool has_room = world_.InUse(target) + size <= world_.devices.at(target).limits.total;
   if (Chance(3) || (!to_park && !has_room)) {
     ++tally_["process lost to the driver"];
     return Outcome{.cause = Cause::kWorkerLost};
@@ -401,6 +403,7 @@ void Simulation::EndAttemptOf(JobId id, Outcome outcome) {
   outcome.peak = job.run.used;
   outcome.gpu_peak = job.run.gpu_used;
   job.run.used = job.run.gpu_used = 0;
+  job.run.parked = false;
   gone_ = id;
   Step({AttemptGone{id, job.stored.history.attempts, std::move(outcome)}});
   checker_.Expect(!gone_, 6, id, "the end of its attempt was ignored");
@@ -447,6 +450,7 @@ void Simulation::Step(std::vector<Event> events) {
     }
   }
   for (auto& [id, job] : world_.jobs) {
+    if (job.running() && job.stored.IsFrozen()) job.ForgetPauses();
     const bool fits = job.stored.request.memory && checker_.Fits(job);
     job.fits_since = fits ? job.fits_since.value_or(world_.now) : std::optional<absl::Time>();
   }

@@ -77,7 +77,7 @@ struct SimulatedJob {
   bool running() const { return stored.attempt.has_value(); }
   const Attempt& attempt() const { return stored.attempt.value(); }
   Bytes HeldOn(size_t share) const {
-    if (share == 0) return run.used + (run.parked ? run.gpu_used : 0);
+    if (share == 0) return run.used + (run.parked ? attempt().parked_size() : 0);
     return run.parked ? 0 : run.gpu_used;
   }
   // What the scheduler knows of HeldOn(0).
@@ -85,6 +85,11 @@ struct SimulatedJob {
     return run.told.used + (attempt().IsAt(ParkStep::kParked) ? attempt().parked_size() : 0);
   }
   bool leaks() const { return host_need == kBoundless || gpu_need == kBoundless; }
+  // A job that has stood still must tell of its pause anew.
+  void ForgetPauses() {
+    run.told.paused_at = 0;
+    run.told.gpus.clear();
+  }
   // As far as the scheduler has been told. Share 0 is host memory.
   bool KnownPausedOn(size_t share) const {
     if (stored.IsFrozen() || share >= attempt().held().size()) return false;

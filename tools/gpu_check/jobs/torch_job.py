@@ -6,6 +6,7 @@ PyTorch is imported by the first order that needs it, so that a job that needs n
 import argparse
 import ctypes
 import functools
+import hashlib
 import importlib.util
 import json
 import os
@@ -87,6 +88,19 @@ class Orders:
         except _torch().cuda.OutOfMemoryError:
             return False
         return True
+
+    def take_random(self, count: int) -> str:
+        self.take(count)
+        self._held[-1].random_()
+        return self.digest()
+
+    def digest(self) -> str:
+        """Of the latest block."""
+        hasher = hashlib.sha256()
+        for part in self._held[-1].split(1 << 26):
+            copy = part.cpu()
+            hasher.update(ctypes.string_at(copy.data_ptr(), len(copy)))
+        return hasher.hexdigest()
 
     def take_managed(self, count: int) -> None:
         address, size = ctypes.c_uint64(), ctypes.c_size_t(count)

@@ -111,6 +111,7 @@ class Connection:
     def _connect(self, target: str) -> None:
         _Forks.has_connected = True
         self._target, self._control, self._bulk = target, self._dial(target), self._dial(target)
+        self._methods: dict[str, Any] = {}
 
     def resolve_again(self) -> None:
         """A restarted server may be back under the same name at another address."""
@@ -157,13 +158,15 @@ class Connection:
     def start(self, kind: str, method: str, request: Any, timeout: float | None = None) -> Any:
         """Tries a call once. `kind` is gRPC's word for it, such as "unary_stream"."""
         self.check_open()
-        channel = self._bulk if method in ("WriteBlob", "WriteBlobs", "ReadFile") else self._control
-        call = getattr(channel, kind)(
-            method_path(method),
-            request_serializer=message_class(f"{method}Request").SerializeToString,
-            response_deserializer=message_class(f"{method}Response").FromString,
-        )
-        return call(request, timeout=timeout, metadata=self._metadata)
+        methods = self._methods
+        if method not in methods:
+            is_bulk = method in ("WriteBlob", "WriteBlobs", "ReadFile")
+            methods[method] = getattr(self._bulk if is_bulk else self._control, kind)(
+                method_path(method),
+                request_serializer=message_class(f"{method}Request").SerializeToString,
+                response_deserializer=message_class(f"{method}Response").FromString,
+            )
+        return methods[method](request, timeout=timeout, metadata=self._metadata)
 
     def call_once(self, method: str, **fields: Any) -> Message:
         request = message_class(f"{method}Request")(**fields)

@@ -123,7 +123,14 @@ def to_status(job: Message) -> records.JobStatus:
         command=command,
         checkout=checkout,
         has_terminal=job.spec.HasField("terminal"),
+        group=job.spec.run.group,
+        point=job.spec.run.point,
+        parameters={each.name: each.value for each in job.spec.run.parameters},
     )
+
+
+def to_group_status(group: Message) -> records.GroupStatus:
+    return to_record(records.GroupStatus, group, command=tuple(map(decode_path, group.command)))
 
 
 def to_device(device: Message) -> records.Device:

@@ -295,7 +295,7 @@ class Agent:
         elif self._child is None:
             return
         elif note["kind"] == "doze":
-            self._child.notes.send("doze", why="idle")
+            self._child.notes.send("doze", why=note["why"])
         elif note["kind"] == "interrupt":
             self._pulse.awaits_user = False
             if note["paused"]:

@@ -52,7 +52,7 @@ class Keeper:
         self._magic.try_again = self._try_again
         self.surroundings = self._snapshots.saver.surroundings
         self.names: list[str] = []
-        self._changed = False
+        self._changed = self._resting = False
         # The code that has run since the last save. None if there may have been other code too.
         self._ran: list[str] | None = None
         # That of the latest cell. NumPy and `decimal` keep their options there.
@@ -138,7 +138,7 @@ class Keeper:
 
     def note_change(self, code: str | None = None) -> None:
         """`code` is what has run, if that is known."""
-        self._changed, self._retries = True, 0
+        self._changed, self._resting, self._retries = True, False, 0
         source = None
         with contextlib.suppress(Exception):
             source = code and self._shell.transform_cell(code)
@@ -171,10 +171,16 @@ class Keeper:
         self._tell_of_savers()
 
     def may_sleep(self, why: str) -> bool:
-        """Saves once more. `why` is "idle", "lease" or "shutdown", which asks the least."""
-        # A thread may have changed something since the last cell.
-        self.note_change()
-        self._finish_saving()
+        """Saves once more. `why` is "idle", "lease" or "shutdown", which asks the least; or
+        "rest", after which the kernel lives on with its GPU memory parked."""
+        # A thread may have changed something since the last cell. A resting kernel has no such
+        # thread, and reading its tensors would wait for its GPU.
+        if not self._resting:
+            self.note_change()
+            self._finish_saving()
+        if why == "rest":
+            self._resting = not _a_thread_runs_users_code()
+            return self._resting
         saved = self._snapshots.saved
         if saved is None or self._snapshots.error:
             return False

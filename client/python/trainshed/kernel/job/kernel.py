@@ -256,6 +256,8 @@ class Kernel(IPythonKernel):
                 self._notes.send("awake")
             elif note["why"] == "shutdown":
                 self._notes.send("saved")
+            elif note["why"] == "rest":
+                self._notes.send("resting")
             else:
                 self._notes.send("retiring")
                 # No exit handlers: they would delete temporary files that variables still name.

@@ -59,8 +59,13 @@ class Attached:
 
 
 @dataclass(frozen=True)
+class Rested:
+    """The kernel's GPU memory is back, or could not be parked."""
+
+
+@dataclass(frozen=True)
 class Notice:
     text: str
 
 
-Event = Waiting | Connected | Received | Ended | JobGone | Leaving | Attached | Notice
+Event = Waiting | Connected | Received | Ended | JobGone | Leaving | Attached | Rested | Notice

@@ -25,8 +25,10 @@ from trainshed.kernel.proxy.events import (
     Leaving,
     Notice,
     Received,
+    Rested,
     Waiting,
 )
+from trainshed.kernel.proxy.rest import Rest, can_park
 from trainshed.records import Attempt, JobStatus
 from trainshed.rpc.channel import Channel
 from trainshed.spec import wants_upload
@@ -78,6 +80,10 @@ class Lives:
         return status is not None and status.wait_reason.startswith("paused")
 
     @property
+    def can_park(self) -> bool:
+        return self._status is not None and can_park(self._status)
+
+    @property
     def job_with_files(self) -> str:
         """The job that has the files which the kernel wrote, unless it ran in place."""
         return self._next or (self._job.id if self._job and self._is_upload else "")
@@ -87,6 +93,10 @@ class Lives:
         with self._changed:
             self._wanted = True
             self._changed.notify_all()
+
+    def rest(self) -> Rest | None:
+        """`Rested` follows, unless the job is gone."""
+        return Rest(job, lambda: self._post(Rested())) if (job := self._job) else None
 
     def let_answer(self) -> None:
         """A kernel that is paused for memory would not see the interrupt that was sent to it."""

@@ -20,6 +20,7 @@ from trainshed.kernel.proxy.events import (
     Leaving,
     Notice,
     Received,
+    Rested,
     Waiting,
 )
 from trainshed.kernel.proxy.files import Files
@@ -28,6 +29,7 @@ from trainshed.kernel.proxy.lives import Lives
 from trainshed.kernel.proxy.narrator import Narrator
 from trainshed.kernel.proxy.recovery import Recovery
 from trainshed.kernel.proxy.requests import Request, Requests
+from trainshed.kernel.proxy.rest import Rest
 
 # How long the first kernel_info_request waits for the real kernel's answer.
 _INFO_PATIENCE = 3.0
@@ -47,6 +49,9 @@ class Phase(enum.Enum):
     DOZING = enum.auto()
     # It has agreed to.
     RETIRING = enum.auto()
+    # Idle and alive, with its GPU memory on the host; and then waiting for that to come back.
+    PARKED = enum.auto()
+    RETURNING = enum.auto()
     # Dead, with its diagnosis still to come.
     DEAD = enum.auto()
 
@@ -56,6 +61,7 @@ class _Life:
     link: Link = field(default_factory=Link)
     send: Callable[[bytes], None] | None = None
     files: Files | None = None
+    rest: Rest | None = None
     # The kernel is gone, and the attempt is about to end.
     exited: bool = False
     comms: set[str] = field(default_factory=set)
@@ -63,6 +69,11 @@ class _Life:
     ran_code: bool = False
     # The variables that are being loaded, if that is known.
     restoring: list[str] = field(default_factory=list)
+
+
+def _is_use(request: Request) -> bool:
+    """Front ends send the other requests by themselves."""
+    return request.lane is Lane.SHELL and request.message.type != "kernel_info_request"
 
 
 class Router:
@@ -114,10 +125,8 @@ class Router:
         """Whether a kernel may be alive that has variables."""
         if self._recovery.attaching:
             return True
-        return (
-            self._phase in (Phase.READY, Phase.DOZING, Phase.RETIRING, Phase.DEAD)
-            and not self._life.exited
-        )
+        has_started = self._phase not in (Phase.ASLEEP, Phase.STARTING, Phase.RESTORING)
+        return has_started and not self._life.exited
 
     @property
     def worth_waiting_for(self) -> bool:
@@ -174,6 +183,10 @@ class Router:
             case JobGone(summary, kept_by) if not self._leaving:
                 self._narrator.tell_next_cell([f"The kernel's job ended. {summary}"])
                 self._recovery.after_end_of_job(kept_by)
+            case Rested() if self._phase is Phase.RETURNING:
+                self._phase = Phase.READY
+            case Rested() if self._phase is Phase.PARKED:
+                self._doze("idle")
             case Leaving():
                 self._leaving = True
             case Attached(refusal):
@@ -269,7 +282,7 @@ class Router:
             if request.is_cell:
                 self._narrator.catch_up(request)
                 self._interrupt_time = None  # It was meant for the cell before.
-            if request.lane is Lane.SHELL and message.type != "kernel_info_request":
+            if _is_use(request):
                 self._last_use = time.monotonic()
             self._life.ran_code |= message.type == "execute_request"
             self._track_comms(message)
@@ -279,10 +292,20 @@ class Router:
         if self._requests.running:
             self._last_use = time.monotonic()
         elif self._requests.quiet and 0 < self._idle_timeout <= time.monotonic() - self._last_use:
-            self._phase = Phase.DOZING
-            self._life.link.send_note("doze")
+            self._doze("rest" if self._lives.can_park else "idle")
+
+    def _doze(self, why: str) -> None:
+        self._phase = Phase.DOZING
+        self._life.link.send_note("doze", why=why)
 
     def _manage_without_kernel(self) -> None:
+        if (
+            self._phase is Phase.PARKED
+            and self._life.rest
+            and any(map(_is_use, self._requests.held))
+        ):
+            self._phase = Phase.RETURNING
+            self._life.rest.end()
         if self._phase is Phase.ASLEEP and any(map(self._wakes, self._requests.held)):
             self._start()
         if self._requests.running is None and (cell := self._requests.first_held_cell):
@@ -301,7 +324,7 @@ class Router:
     def _needs_stand_in(self, request: Request) -> bool:
         if request.is_cell:
             return False
-        if self._phase is Phase.ASLEEP or self._narrator.blocked:
+        if self._phase in (Phase.ASLEEP, Phase.PARKED) or self._narrator.blocked:
             return True
         waited = time.monotonic() - request.arrival
         return request.message.type == "kernel_info_request" and (
@@ -368,6 +391,8 @@ class Router:
             case "awake":
                 self._phase = Phase.READY
                 self._last_use = time.monotonic()
+            case "resting":
+                self._phase, self._life.rest = Phase.PARKED, self._lives.rest()
             case "retiring":
                 self._phase = Phase.RETIRING
             case "notice":
@@ -387,7 +412,7 @@ class Router:
                 self._on_ended(ended, _Life(old.link, old.send, old.files))
             case "exited":
                 self._life.exited = True
-                if self._phase in (Phase.READY, Phase.DOZING):
+                if self._phase in (Phase.READY, Phase.DOZING, Phase.PARKED, Phase.RETURNING):
                     self._phase = Phase.DEAD
                 # The agent waits for this before it lets the attempt end.
                 self._life.link.acknowledge()
@@ -415,6 +440,8 @@ class Router:
     def _on_ended(self, ended: Ended, in_same_attempt: _Life | None = None) -> None:
         self._release_idle()
         phase, life = self._phase, self._life
+        if life.rest:
+            life.rest.end()
         self._phase, self._life = Phase.ASLEEP, in_same_attempt or _Life()
         self._cell_with_edits = None
         self._narrator.set_wait_reason("")
