@@ -105,6 +105,23 @@ def test_a_job_on_a_node_that_is_removed_goes_on_elsewhere(cluster, tmp_path):
         assert [attempt["node"] for attempt in job["attempts"]] == ["doomed", "spare"]
 
 
+def test_a_sweeps_preemptible_pod_makes_way_for_one_that_finds_no_node(cluster, tmp_path):
+    cluster.add_node("tight", memory="512Mi", labels={"pool": "tight"})
+    shed = Shed(tmp_path)
+    with Release(cluster, in_pool("tight")) as release:
+        release.login(shed, "alice")
+        script = shell(f'echo "run $A"; {HOLD}')
+        shed.cli("sweep", "--grid=a=7", "--env=A={a}", "--preemptible", "--retries=0", *script)
+        [low] = (run["id"] for run in shed.json("list", "--group=g1"))
+        shed.wait_for_output(low, "run 7")
+        shed.cli("suspend", "g1")
+        shed.wait_for_remark(low, "is suspended")
+        shed.cli("continue", "g1")
+        assert causes(shed.wait(shed.submit("--priority=1", "--", "true"))) == ["none"]
+        let_go(release, low)
+        assert causes(shed.wait(low)) == ["preempted", "none"]
+
+
 @pytest.mark.timeout(1800)
 def test_200_jobs_over_20_nodes_each_end_once_across_a_restart(cluster, tmp_path):
     nodes = {f"many-{number}" for number in range(20)}

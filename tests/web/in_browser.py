@@ -202,6 +202,35 @@ def test_names_and_logs_stay_text_and_the_log_is_live(page, shed, gate):
     assert "hunter2" not in page.driver.page_source
 
 
+def test_a_sweeps_curves_share_a_chart_and_its_runs_are_ranked(page, shed):
+    source = """
+        import json, os, sys
+        rate = float(sys.argv[1])
+        with open(os.environ["TRAINSHED_METRICS"], "a") as metrics:
+            for step in range(60):
+                loss = 2 * (1 - rate) ** step + rate
+                print(json.dumps({"step": step, "loss": loss, "pace": rate}), file=metrics)
+    """
+    grid = ["--grid=lr=0.003,0.01,0.03,0.1,0.3,oops", f"--grid=tag={MARKUP}"]
+    shed.cli("sweep", *grid, *python(source, "{lr}", "{tag}"))
+    shed.cli("wait", "g1", check=False)
+    page.driver.get(link_for(shed, "g1"))
+    page.wait_for("#diagnosis", "5 succeeded, 1 failed")
+    wait_until(lambda: len(page.each("#curves path.curve")) == 5)
+
+    def ranked():
+        return " ".join(page.each("#runs td[data-title=lr]"))
+
+    assert ranked() == "0.1 0.3 0.03 0.01 0.003 oops"
+    assert (MARKUP in page.text("#runs"), page.each("#injected")) == (True, [])
+    page.look("sweep")
+    page.driver.find_element(By.XPATH, "//button[contains(., 'pace')]").click()
+    wait_until(lambda: ranked() == "0.3 0.1 0.03 0.01 0.003 oops")
+    page.click("#runs a")
+    page.wait_for("h1", "Job")
+    assert page.each("a[href*=g1]")
+
+
 def test_a_long_log_opens_at_its_end_and_a_long_curve_keeps_its_spike(page, shed, tmp_path):
     source = """
         import os, sys
