@@ -217,7 +217,12 @@ class HostResizer {
     if (!NearEdge(memory_.ledger().UseOf(tenant.id()), budget)) return;
     // A budget whose margin went to a similar job takes none back until it is needed.
     const std::optional<Bytes> learned = host_.state.profiles.PeakOf(tenant.profile_key);
-    if (tenant.Need() <= std::min(budget, RoundUp(learned.value_or(0)))) return;
+    const bool is_asked = std::ranges::any_of(memory_.tenants(), [&](const Tenant& other) {
+      return other.profile_key == tenant.profile_key && other.usage.paused_since;
+    });
+    const Bytes known =
+        std::max(learned.value_or(0), is_asked && similar.proven ? similar.peak : 0);
+    if (tenant.Need() <= std::min(budget, RoundUp(known))) return;
     tenant.usage.outgrew = true;
     const Bytes larger = Grant(tenant, Target(tenant));
     if (larger >= ChargeOf(tenant) + kSmallestGrowth) host_.ChangeBudget(memory_, tenant, larger);

@@ -13,8 +13,9 @@ using testing::Contains;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-// `kinds` must each have happened in every run, or the run shows too little.
-void RunSeeds(Setting setting, std::vector<std::string> kinds) {
+// `kinds` must each have happened often in every run, and the `rare` ones in some run, or the runs
+// show too little.
+void RunSeeds(Setting setting, std::vector<std::string> kinds, std::vector<std::string> rare = {}) {
   const char* one = std::getenv("TRAINSHED_SEED");
   const char* count = std::getenv("TRAINSHED_SEEDS");
   const uint64_t first = one == nullptr ? 1 : std::stoull(one);
@@ -28,20 +29,26 @@ void RunSeeds(Setting setting, std::vector<std::string> kinds) {
     ASSERT_THAT(simulation.breaches(), IsEmpty());
     std::map<std::string, int> tally = simulation.tally();
     for (const std::string& kind : kinds) EXPECT_GE(tally[kind], 10) << kind;
+    std::erase_if(rare, [&](const std::string& kind) { return tally[kind] > 0; });
   }
+  EXPECT_THAT(rare, IsEmpty());
 }
 
 TEST(SimulationTest, AHostKeepsThePromises) {
-  RunSeeds(Setting::kHost, {"grow", "shrink", "stop 2", "stop 3", "stop 4"});
+  RunSeeds(Setting::kHost, {"grow", "shrink", "stop 2", "stop 3", "stop 4", "stop 6"});
 }
 
 TEST(SimulationTest, AHostWithGpusKeepsThePromises) {
   RunSeeds(Setting::kHostWithGpus,
            {"grow", "shrink", "start on a GPU", "grow on a GPU", "shrink on a GPU", "stop 2",
-            "stop 3", "stop 4", "park 2", "restore"});
+            "stop 3", "stop 4", "stop 6", "park 2", "restore"},
+           {"park 1", "park 3", "park 4", "failed park", "hung park", "requeue unparked",
+            "process lost to the driver"});
 }
 
-TEST(SimulationTest, AClusterKeepsThePromises) { RunSeeds(Setting::kCluster, {"start on a GPU"}); }
+TEST(SimulationTest, AClusterKeepsThePromises) {
+  RunSeeds(Setting::kCluster, {"start on a GPU", "stop 6"});
+}
 
 TEST(SimulationTest, ASchedulerThatWaitsForEveryNeighbourToEndIsCaught) {
   Simulation simulation(Setting::kHost, /*seed=*/1, /*pause_limit=*/absl::InfiniteDuration());
