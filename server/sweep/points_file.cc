@@ -120,9 +120,12 @@ absl::Status AddRow(const std::vector<Cell>& header, std::vector<Cell> cells, in
                     char separator, PointTable& table) {
   while (cells.size() > header.size() && IsBlank(cells.back())) cells.pop_back();
   if (cells.size() != header.size()) {
-    return AtLine(line, "has ", Count(std::ssize(cells), "value"), ", and the header has ",
-                  header.size(), cells.size() > header.size() ? "; quote one that holds a '" : "",
-                  cells.size() > header.size() ? Printable({&separator, 1}) + "'" : "");
+    const std::string hint =
+        absl::StrCat("; remove any title above the header, and quote a value that holds a '",
+                     Printable({&separator, 1}), "'");
+    return AtLine(line, "has ", Count(std::ssize(cells), "value"),
+                  ", and the header that ends in '", Printable(header.back().text, 40), "' has ",
+                  header.size(), cells.size() > header.size() ? hint : "");
   }
   // Files that were joined with `cat` have a header each.
   if (std::ranges::equal(cells, header, {}, &Cell::text, &Cell::text)) return absl::OkStatus();
@@ -177,7 +180,10 @@ Json ParseJson(std::string_view text) {
 
 // `place` is such as "line 3".
 absl::Status AddObject(const Json& object, const std::string& place, PointTable& table) {
-  if (!object.is_object()) return absl::InvalidArgumentError(place + " is not a JSON object");
+  if (!object.is_object()) {
+    return absl::InvalidArgumentError(
+        place + " is not a JSON object; JSON has no comments, NaN or trailing commas");
+  }
   if (object.empty()) return absl::OkStatus();
   for (const auto& item : object.items()) {
     if (table.rows.empty()) table.names.push_back(item.key());
@@ -229,9 +235,9 @@ absl::StatusOr<PointTable> ReadPointsFile(std::string_view content) {
       return AtLine(number, "is not UTF-8; save the file as that");
   }
   const std::string_view start = absl::StripLeadingAsciiWhitespace(text);
-  ASSIGN_OR_RETURN(PointTable table, start.starts_with('{') || start.starts_with('[')
-                                         ? ReadJson(text)
-                                         : ReadCsv(text));
+  const bool is_json =
+      start.starts_with('{') || start.starts_with('[') || absl::StrContains(text, "\n{\"");
+  ASSIGN_OR_RETURN(PointTable table, is_json ? ReadJson(text) : ReadCsv(text));
   if (!table.rows.empty()) return table;
   return absl::InvalidArgumentError(table.names.empty() ? "it is empty"
                                                         : "it has a header, and no rows");

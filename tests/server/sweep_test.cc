@@ -36,7 +36,9 @@ TEST(PointsFileTest, HoweverItWasSavedItHasTheSameRows) {
 TEST(PointsFileTest, WhatIsAmbiguousOrBrokenIsNamedWithItsLine) {
   const std::vector<std::pair<std::string, std::string>> cases = {
       {"a,b\n1,2\n\n3\n", "line 4 has 1 value"},
-      {"a,b\n1,2,3\n", "quote one that holds a ','"},
+      {"a,b\n1,2,3\n", "quote a value that holds a ','"},
+      {"My runs\na,b\n1,2\n", "the header that ends in 'My runs' has 1"},
+      {"// Runs\n{\"a\":1,\"b\":2}\n", "line 1 is not a JSON object"},
       {"a,b\n1,\"2\n3,4\n", "line 2 has a quote that is never closed"},
       {"a;b\n0,1;2\n", "line 2 has 0,1, which may be a number with a decimal comma"},
       {"a,b;c\n1,2;3\n", "both commas and semicolons"},
