@@ -30,7 +30,7 @@ std::string ExplainReady(const State& state, const Pool& pool, const Entry& entr
 // For an attempt that is suspended or idle: what has become of its GPU memory.
 std::string ExplainRest(const Pool& pool, const Entry& entry) {
   const Attempt& attempt = entry.attempt();
-  const std::string rest = entry.job.suspended ? "suspended" : "idle";
+  std::string rest = entry.job.suspended ? "suspended" : "idle";
   if (attempt.gpus().empty()) return rest;
   if (attempt.IsAt(ParkStep::kParked)) return rest + ", with its GPU memory parked on the host";
   const std::string obstacle = attempt.parking ? "" : pool.ParkObstacle(entry);

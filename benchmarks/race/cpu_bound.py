@@ -1,4 +1,4 @@
-"""Runs that are bound by the CPU: a sweep with no flags, and `xargs -P` as it might be set by hand."""
+"""Runs that are bound by the CPU: a sweep with no flags, and `xargs -P` set by hand."""
 
 import subprocess
 import sys

@@ -76,7 +76,8 @@ absl::StatusOr<std::vector<std::string>> CheckRuns(const v1::JobSpec& common,
   for (const v1::SweepRun& run : runs) {
     v1::JobSpec own = model;
     FillRun(run, own);
-    if ((size += static_cast<Bytes>(own.ByteSizeLong())) > kLargestSweep) {
+    size += static_cast<Bytes>(own.ByteSizeLong());
+    if (size > kLargestSweep) {
       return absl::InvalidArgumentError("the commands of all the runs take more than " +
                                         FormatSize(kLargestSweep));
     }

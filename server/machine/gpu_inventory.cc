@@ -257,6 +257,7 @@ v1::Protection GpuInventory::DescribeParking() const {
   std::map<std::string, int> obstacles;
   for (const GpuSample& gpu : Chosen(watcher_->Latest())) ++obstacles[trials_.ObstacleOn(gpu)];
   std::vector<std::string> parts;
+  parts.reserve(obstacles.size());
   for (const auto& [obstacle, count] : obstacles) {
     parts.push_back(absl::StrCat(
         obstacle.empty() ? "a job that must make room waits with its GPU memory on the host"

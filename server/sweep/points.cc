@@ -146,7 +146,8 @@ absl::StatusOr<std::vector<v1::SweepRun>> Points::Expand() const {
         parameter.set_value(row[column]);
       }
     }
-    if ((size += static_cast<Bytes>(run.ByteSizeLong())) > kMostParameterBytes) {
+    size += static_cast<Bytes>(run.ByteSizeLong());
+    if (size > kMostParameterBytes) {
       return absl::InvalidArgumentError("the parameters of all the runs take more than " +
                                         FormatSize(kMostParameterBytes));
     }

@@ -113,7 +113,7 @@ def aimed_at(job):
 
 @pytest.fixture
 def anns_job(team, api, gate):
-    """A running job with an upload, which is the only run of g1. It must be untouched at the end."""
+    """A running job with an upload, the only run of g1. It must be untouched at the end."""
     ann = team.user("ann")
     (ann.workdir / "secret").write_bytes(SECRET)
     ann.cli("sweep", "--grid=a=1", "--env=A={a}", *gate.command)

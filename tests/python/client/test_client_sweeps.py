@@ -32,7 +32,7 @@ def test_a_sweep_is_ranked_resumed_fetched_and_removed(remote, user):
     ranked = [run.parameters for run in group.runs(sort="score")]
     assert ranked[:2] == [{"kind": "a,b", "lr": "0.001"}, {"kind": "a,b", "lr": "0.5"}]
     assert next(remote.jobs(group=group.id, sort="-score")).metric("score") == 0.5
-    with pytest.raises(trainshed.NotFound, match="no.* metric named 'scroe'"):
+    with pytest.raises(trainshed.NotFound, match="has a metric named 'scroe'"):
         group.runs(sort="scroe")
 
     assert group.resume(env={"MENDED": 1}).wait().state == "succeeded"

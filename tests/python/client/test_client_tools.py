@@ -125,7 +125,7 @@ def test_a_hydra_sweep_finishes_its_other_runs_and_names_the_crash(user, upload)
         def main(config):
             if config.lr == 2:
                 os.kill(os.getpid(), 11)
-            logging.getLogger("app").info("%s in job %s", config.double, os.environ["TRAINSHED_JOB_ID"])
+            logging.info("%s in job %s", config.double, os.environ["TRAINSHED_JOB_ID"])
 
         main()
     """
