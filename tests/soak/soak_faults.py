@@ -159,7 +159,7 @@ class Faults:
             self._insist(lambda change=change: change() or True)
 
     def _preempt(self, fault, _):
-        """It goes on until the driver has been asked to park, which other faults may prevent."""
+        """It is repeated until it has gone undisturbed by other faults."""
         card, parking = self._rig.cards[0], next(self._parkings)
         for _ in range(20):
             low, urgent = rivals()
@@ -168,7 +168,9 @@ class Faults:
             card.set(parking=parking)
             self._submit(urgent).wait()
             card.set(parking="works")
-            summaries = "".join(attempt.summary for attempt in yielding.wait().attempts)
-            if "parking it failed" in summaries or PARKED in yielding.logs("notice"):
+            attempts = yielding.wait().attempts
+            requeued = any("parking it failed" in attempt.summary for attempt in attempts)
+            went_on = len(attempts) == 1 and PARKED in yielding.logs("notice")
+            if went_on if parking == "works" else requeued:
                 return self._note(fault, parking=parking)
-        raise TimeoutError("no job was asked to park")
+        raise TimeoutError(f"no preemption ended as it should where parking {parking}")

@@ -1,12 +1,13 @@
 """A server and its users' laptops, in two network namespaces with only a cable between them."""
 
+import errno
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import ROOT, Shed
+from harness import ROOT, Shed, wait_until
 from team import Team
 
 # Reserved for examples, so they could lead nowhere even outside the namespaces.
@@ -105,7 +106,11 @@ class TwoHosts(Team):
         self._veth(self._server, "down")
 
     def mend(self):
+        """Returns once packets arrive. Until then a new connection may be told "no route"."""
         self._veth(self._server, "up")
+        knock = f"import socket; exit(socket.socket().connect_ex(('{SERVER}', 1)))"
+        command = [*self._laptop, sys.executable, "-I", "-c", knock]
+        wait_until(lambda: subprocess.run(command, check=False).returncode == errno.ECONNREFUSED)
 
     def close(self):
         try:
