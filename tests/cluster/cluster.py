@@ -1,4 +1,4 @@
-"""What a test holds: a cluster in namespaces of its own, where the only network is loopback."""
+"""What a test holds: a cluster in namespaces of its own, whose networks lead nowhere else."""
 
 import itertools
 import multiprocessing
@@ -89,7 +89,9 @@ class Cluster:
         resources: Mapping[str, object] | None = None,
         labels: Mapping[str, str] | None = None,
         taints: Sequence[Json] = (),
+        own_network: bool = False,
     ) -> None:
+        """Without `own_network` its pods share one loopback with the control plane."""
         offered = {"cpu": cpu, "memory": memory, "pods": 110, "ephemeral-storage": "100Gi"}
         capacity = {key: str(value) for key, value in {**offered, **(resources or {})}.items()}
         usual = {"hostname": name, "os": "linux", "arch": "amd64"}
@@ -100,7 +102,11 @@ class Cluster:
             "spec": {"taints": list(taints)},
             "status": {"capacity": capacity, "allocatable": capacity, "conditions": [ready]},
         }
-        self._call("add_node", node)
+        self._call("add_node", node, own_network)
+
+    def power_off(self, name: str) -> None:
+        """The node's pods die unreported, and its network goes silent. It stays in the API."""
+        self._call("power_off", name)
 
     def remove_node(self, name: str) -> None:
         """Its pods die unreported. Kubernetes takes up to a minute to call them failed."""

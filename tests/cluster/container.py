@@ -43,6 +43,8 @@ class Launch:
     gid: int
     mounts: list[Mount]
     read_only_root: bool
+    # As in Network.
+    enter: tuple[str, ...]
 
 
 class Container:
@@ -53,7 +55,7 @@ class Container:
         reading, writing = os.pipe()
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                ["bwrap", "--json-status-fd", str(writing), *_arguments(launch)],
+                [*launch.enter, "bwrap", "--json-status-fd", str(writing), *_arguments(launch)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cluster.api import Api, ApiError
 from cluster.container import Image
+from cluster.network import Network, make_network
 from cluster.pod import Pod
 from harness import Json
 
@@ -22,6 +23,7 @@ class Kubelet:
         self._images: dict[str, Image] = {}
         self._lock = threading.Lock()
         self._pods_by_node: dict[str, dict[str, Pod]] = {}
+        self._networks: dict[str, Network] = {}
         # The latest of each name, even once it is gone.
         self._named: dict[tuple[str, str], Pod] = {}
         for loop in (self._run_pods, self._provision_claims):
@@ -30,15 +32,21 @@ class Kubelet:
     def add_image(self, name: str, image: Image) -> None:
         self._images[name] = image
 
-    def add_node(self, node: Json) -> None:
+    def add_node(self, node: Json, own_network: bool) -> None:
+        name = node["metadata"]["name"]
         with self._lock:
-            self._pods_by_node[node["metadata"]["name"]] = {}
+            self._networks[name] = make_network() if own_network else Network()
+            self._pods_by_node[name] = {}
         self._api.post("/api/v1/nodes", node)
 
-    def remove_node(self, name: str) -> None:
+    def power_off(self, name: str) -> None:
         with self._lock:
-            for pod in self._pods_by_node.pop(name).values():
+            self._networks[name].cut()
+            for pod in self._pods_by_node.pop(name, {}).values():
                 pod.abandon(0)
+
+    def remove_node(self, name: str) -> None:
+        self.power_off(name)
         self._api.delete(f"/api/v1/nodes/{name}")
 
     def logs(self, namespace: str, pod: str, container: str | None) -> str:
@@ -79,7 +87,8 @@ class Kubelet:
         if uid not in pods:
             key = metadata["namespace"], metadata["name"]
             folder = self._folder / "pods" / "_".join((*key, uid))
-            pods[uid] = self._named[key] = Pod(self._api, pod, self._images, folder)
+            network = self._networks[pod["spec"]["nodeName"]]
+            pods[uid] = self._named[key] = Pod(self._api, pod, self._images, folder, network)
         if "deletionTimestamp" in metadata:
             pods[uid].delete(max(metadata["deletionGracePeriodSeconds"], _LEAST_GRACE_SECONDS))
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from cluster.api import Api, ApiError, path_of
 from cluster.container import Container, Image, Launch
+from cluster.network import Network
 from cluster.pod_inputs import NotReadyError, PodInputs, quantity
 from harness import Json
 
@@ -37,14 +38,16 @@ def _spawn(function: Callable[..., None], *args: object) -> threading.Thread:
 class Pod:
     """Runs in threads of its own from the moment that it is made."""
 
-    def __init__(self, api: Api, pod: Json, images: dict[str, Image], folder: Path) -> None:
+    def __init__(
+        self, api: Api, pod: Json, images: dict[str, Image], folder: Path, network: Network
+    ) -> None:
         self._api = api
         self._images = images
         self._metadata, self._spec = pod["metadata"], pod["spec"]
         self._path = path_of("pods", self._metadata["namespace"], self._metadata["name"])
         self._folder = folder
         folder.mkdir(parents=True)
-        self.inputs = PodInputs(api, pod, folder)
+        self.inputs = PodInputs(api, pod, folder, network)
         self._running: dict[str, Container] = {}
         self._inits = self._spec.get("initContainers", [])
         self._mains = self._spec["containers"]
@@ -270,8 +273,8 @@ class Pod:
             status = {
                 "phase": self._phase,
                 "conditions": list(self._conditions.values()),
-                "hostIP": "127.0.0.1",
-                "podIP": "127.0.0.1",
+                "hostIP": self.inputs.network.address,
+                "podIP": self.inputs.network.address,
                 "startTime": self._start_time,
                 "initContainerStatuses": inits,
                 "containerStatuses": mains,

@@ -11,6 +11,7 @@ from pathlib import Path
 from cluster.api import Api, path_of
 from cluster.container import Image, Launch, Mount
 from cluster.control_plane import API_HOST, API_PORT
+from cluster.network import Network
 from harness import Json
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
@@ -50,8 +51,9 @@ def _publish(folder: Path, files: dict[str, bytes], mode: int) -> None:
 
 
 class PodInputs:
-    def __init__(self, api: Api, pod: Json, folder: Path) -> None:
+    def __init__(self, api: Api, pod: Json, folder: Path, network: Network) -> None:
         self._api = api
+        self.network = network
         self._pod = pod
         self._spec = pod["spec"]
         self._namespace = pod["metadata"]["namespace"]
@@ -62,7 +64,8 @@ class PodInputs:
         """Calling it again renews the files in them, and so the token."""
         for volume in self._spec.get("volumes", []):
             self._volumes[volume["name"]] = self._prepare(volume)
-        lines = ["127.0.0.1 localhost", f"127.0.0.1 {self._hostname}", *self._service_hosts()]
+        own = f"{self.network.address} {self._hostname}"
+        lines = ["127.0.0.1 localhost", own, *self._service_hosts()]
         (self._folder / "hosts").write_text("\n".join(lines) + "\n")
 
     def termination_log(self, container: Json) -> Path:
@@ -99,6 +102,7 @@ class PodInputs:
                 *(self._mount(mount, variables) for mount in container.get("volumeMounts", [])),
             ],
             read_only_root=security.get("readOnlyRootFilesystem", False),
+            enter=self.network.enter,
         )
 
     @property
@@ -106,7 +110,7 @@ class PodInputs:
         return self._spec.get("hostname", self._pod["metadata"]["name"][:63])
 
     def _service_hosts(self) -> list[str]:
-        """Stands in for DNS. Every pod shares one loopback address."""
+        """Stands in for DNS. Every Service leads to the cluster's own network."""
         lines = []
         for service in self._api.items(path_of("services", self._namespace)):
             name = service["metadata"]["name"]
@@ -118,7 +122,8 @@ class PodInputs:
                 hosts += [f"{spec['hostname']}.{name}" for spec in members if "hostname" in spec]
             for host in hosts:
                 full = f"{host}.{self._namespace}"
-                lines.append(f"127.0.0.1 {host} {full} {full}.svc {full}.svc.cluster.local")
+                names = f"{host} {full} {full}.svc {full}.svc.cluster.local"
+                lines.append(f"{self.network.services} {names}")
         return lines
 
     def _mount(self, mount: Json, variables: dict[str, str]) -> Mount:
@@ -188,7 +193,7 @@ class PodInputs:
 
     def _field(self, reference: Json) -> str:
         if reference["fieldPath"].startswith("status."):
-            return "127.0.0.1"
+            return self.network.address
         if keyed := re.fullmatch(r"metadata\.(\w+)\['(.*)'\]", reference["fieldPath"]):
             return self._pod["metadata"].get(keyed[1], {}).get(keyed[2], "")
         part, name = reference["fieldPath"].split(".")

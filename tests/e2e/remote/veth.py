@@ -22,11 +22,14 @@ def attribute(kind, data):
     return struct.pack("HH", 4 + len(data), kind) + data + bytes(-len(data) % 4)
 
 
-def add(pid):
-    end = bytes(16) + attribute(IFLA_IFNAME, NAME + b"\0")
-    peer = attribute(VETH_INFO_PEER, end + attribute(IFLA_NET_NS_PID, struct.pack("I", int(pid))))
+def add(pid, name_here=NAME):
+    def end(name):
+        return bytes(16) + attribute(IFLA_IFNAME, name + b"\0")
+
+    there = attribute(IFLA_NET_NS_PID, struct.pack("I", int(pid)))
+    peer = attribute(VETH_INFO_PEER, end(NAME) + there)
     kind = attribute(IFLA_INFO_KIND, b"veth") + attribute(IFLA_INFO_DATA, peer)
-    body = end + attribute(IFLA_LINKINFO, kind)
+    body = end(name_here) + attribute(IFLA_LINKINFO, kind)
     header = struct.pack("IHHII", 16 + len(body), RTM_NEWLINK, CREATE_AND_ACKNOWLEDGE, 1, 0)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as kernel:
         kernel.send(header + body)
@@ -39,17 +42,17 @@ def configure(request, name, value):
         fcntl.ioctl(any_socket, request, struct.pack("16s24s", name, value))
 
 
-def up(address=None):
+def up(address=None, name=NAME):
     if address:
         configure(
-            SIOCSIFADDR, NAME, struct.pack("HH4s", socket.AF_INET, 0, socket.inet_aton(address))
+            SIOCSIFADDR, name, struct.pack("HH4s", socket.AF_INET, 0, socket.inet_aton(address))
         )
-    for name in (b"lo", NAME):
-        configure(SIOCSIFFLAGS, name, struct.pack("H", IFF_UP))
+    for each in (b"lo", name):
+        configure(SIOCSIFFLAGS, each, struct.pack("H", IFF_UP))
 
 
-def down():
-    configure(SIOCSIFFLAGS, NAME, b"")
+def down(name=NAME):
+    configure(SIOCSIFFLAGS, name, b"")
 
 
 if __name__ == "__main__":
