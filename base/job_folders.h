@@ -52,8 +52,13 @@ struct JobFolders {
   Path started() const { return root / "started"; }
   // Made afresh for each attempt: the tracer's files, and links to Python packages.
   Path trace() const { return Local() / "trace"; }
-  // Under flock() while a worker in a pod lives.
+  // Under flock() while a worker in a pod lives: the first by rank 0, and the second, shared, by
+  // any other rank.
   Path lock() const { return root / "lock"; }
+  Path ranks_lock() const { return root / "ranks-lock"; }
+  // Where those ranks leave their tracers' journals for rank 0.
+  Path journals() const { return root / "journals"; }
+  Path journal(int rank) const { return journals() / std::to_string(rank); }
 
  private:
   const Path& Local() const { return local.empty() ? root : local; }

@@ -262,6 +262,7 @@ absl::StatusOr<v1::LogPosition> Client::FindLogTail(const v1::FollowJobRequest& 
   auto request = RequestFor<v1::FindLogTailRequest>(follow.id());
   request.set_lines(lines);
   request.set_attempt(follow.start().attempt());
+  request.set_rank(follow.rank());
   *request.mutable_streams() = follow.streams();
   ASSIGN_OR_RETURN(const auto response, Call(&Stub::FindLogTail, request));
   return response.start();

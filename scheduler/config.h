@@ -24,6 +24,8 @@ struct Config {
   absl::Duration pause_limit = absl::Minutes(10);
   // The quota of each owner who has one.
   std::map<std::string, Quota> quotas;
+  // How long one of an attempt's several workers may be silent before it counts as lost.
+  absl::Duration silence_limit = absl::Seconds(30);
 };
 
 // NCCL ends a job whose collective has waited for 10 minutes, so a job that has collectives is

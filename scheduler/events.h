@@ -95,11 +95,13 @@ struct Outcome {
   CpuUse cpu;
 };
 
-// One of an attempt's several workers has failed, while others are alive.
+// One of an attempt's several workers has failed, or all have hung.
 struct WorkerFailed {
   JobId job;
   int attempt = 0;
-  int rank = 0;
+  bool hung = false;
+  // That worker's processes have time to save, which they may need the others for.
+  bool graceful = false;
 };
 
 // Every process of the attempt is known to be gone.
@@ -107,6 +109,8 @@ struct AttemptGone {
   JobId job;
   int attempt = 0;
   Outcome outcome;
+  // If it has made the job's plan: what the job asks for from now on.
+  std::optional<Request> planned;
 };
 
 // Put it after the usage reports of the same moment: what they leave unexplained counts as held by
@@ -142,6 +146,14 @@ struct Placed {
   int attempt = 0;
 };
 
+// How many of an attempt's several workers have a node, and how many of those have claimed.
+struct GangCounted {
+  JobId job;
+  int attempt = 0;
+  int placed = 0;
+  int claimed = 0;
+};
+
 // No attempt starts while the server drains.
 struct DrainChanged {
   bool draining = true;
@@ -154,7 +166,7 @@ struct QuotaChanged {
 };
 
 // What a pool learns of its surroundings.
-using Observation = std::variant<HostMeasured, GpuMeasured, GpusSearched, Placed>;
+using Observation = std::variant<HostMeasured, GpuMeasured, GpusSearched, Placed, GangCounted>;
 
 using Event = std::variant<Submitted, CancelRequested, UpdateRequested, UsageReported, WorkerFailed,
                            AttemptGone, Observation, FollowingChanged, WakeRequested, DrainChanged,
@@ -211,8 +223,9 @@ struct EndAttempt {
   // What happens next, in one sentence. Empty after a success or a cancel.
   std::string recovery;
   History history;
-  // It has only made its environment. It is taken off the record until it starts again.
-  bool prepared = false;
+  // It has only prepared, or has given its nodes back. It is taken off the record until it starts
+  // again.
+  bool never_ran = false;
 };
 
 enum class Ending { kSucceeded, kFailed, kCancelled };

@@ -53,10 +53,12 @@ absl::Status CheckQuota(const Quota& quota, const Request& request) {
     return absl::FailedPreconditionError(absl::StrCat("the job could never start: it asks for ",
                                                       asked, ", and its owner's quota is ", limit));
   };
-  if (quota.gpus > 0 && request.gpu.count > quota.gpus) {
-    return refuse(Count(request.gpu.count, "GPU"), absl::StrCat(quota.gpus));
+  const int gpus = request.gpu.kinds.empty() ? 0 : request.nodes * request.gpu.count;
+  if (quota.gpus > 0 && gpus > quota.gpus) {
+    return refuse(Count(gpus, "GPU"), absl::StrCat(quota.gpus));
   }
-  const Bytes host = request.memory && !request.memory_is_for_cpu ? request.memory->minimum : 0;
+  const Bytes host =
+      request.memory && !request.memory_is_for_cpu ? request.nodes * request.memory->minimum : 0;
   if (quota.host > 0 && host > quota.host) {
     return refuse(FormatSize(host) + " of host memory", FormatSize(quota.host));
   }

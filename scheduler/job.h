@@ -60,7 +60,8 @@ struct CpuUse {
   absl::Duration time;
 };
 
-// What the job's spec asks for. Only its priority and its timeout ever change.
+// What the job's spec asks for. Only its priority and its timeout ever change, and once its sizes
+// if it is unplanned.
 struct Request {
   // Equal for similar jobs, which share a learned budget.
   std::string profile_key;
@@ -90,6 +91,10 @@ struct Request {
   // at once, where 0 is no limit.
   int64_t group = 0;
   int max_parallel = 0;
+  // How many workers run it together. Each has all of the above.
+  int nodes = 1;
+  // Its sizes are not known until a worker has planned them.
+  bool unplanned = false;
 
   bool operator==(const Request&) const = default;
   std::optional<Cap> HostCap(bool has_gpu) const {
@@ -141,6 +146,8 @@ enum class StopKind {
   kWorkerFailed,
   // It is preemptible, and makes way for another job.
   kPreempt,
+  // It has waited too long for the rest of its nodes. Its command has not run.
+  kGiveBack,
 };
 
 struct Stop {
@@ -188,14 +195,17 @@ struct Attempt {
   // Its workers have the ranks from 0 up to this.
   int workers = 1;
   std::optional<Stop> stop;
-  // It is to have GPUs, but only makes its environment for now. If that goes well it returns to the
-  // queue, and starts again under the same number.
+  // It only makes its environment or its plan for now, and has no GPU. If that goes well it returns
+  // to the queue, and starts again under the same number.
   bool prepare_only = false;
   // The size of its thread pools, if it was given a share of the CPUs. Else 0.
   int threads = 0;
   std::optional<Parking> parking;
   // Its client has no use for its GPU for now.
   bool idle = false;
+  // These two are as in GangCounted.
+  int placed = 0;
+  int claimed = 0;
 
   const Share& host() const { return shares.front(); }
   std::span<const Share> gpus() const { return std::span(shares).subspan(1); }

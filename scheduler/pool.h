@@ -74,6 +74,8 @@ class Pool {
 
   // Resizes and stops live attempts, as their use of memory demands.
   virtual void Adjust() = 0;
+  // False if the budgets and limits of a live attempt never change.
+  virtual bool Resizes() const = 0;
   // When Adjust may next act with no other change.
   virtual absl::Time NextDeadline() const = 0;
 

@@ -42,7 +42,7 @@ class Scheduler::Impl {
 
   bool Note(const UsageReported& report, absl::Time now) {
     state_.now = now;
-    Entry* entry = FindAttempt(report.job, report.attempt);
+    Entry* entry = state_.FindAttempt(report.job, report.attempt);
     if (entry == nullptr) return false;
     Run& run = entry->run;
     run.run_time = std::max(run.run_time, report.run_time);
@@ -68,6 +68,8 @@ class Scheduler::Impl {
 
  private:
   enum class TimerKind { kRetry, kLease };
+  // Late news of its old pods must not be taken for news of the next, which have the same names.
+  static constexpr absl::Duration kPauseAfterGivingBack = absl::Seconds(1);
 
   struct Timer {
     absl::Time time;
@@ -117,25 +119,33 @@ class Scheduler::Impl {
   void On(const UsageReported& report) { Note(report, state_.now); }
 
   void On(const WorkerFailed& event) {
-    Entry* entry = FindAttempt(event.job, event.attempt);
+    Entry* entry = state_.FindAttempt(event.job, event.attempt);
     if (entry == nullptr || entry->attempt().stop) return;
-    const std::string reason = absl::StrCat("its worker of rank ", event.rank, " failed");
+    const std::string reason = event.hung ? "it has hung" : "one of its ranks has ended";
     state_.RequestStop(entry->job, {.kind = StopKind::kWorkerFailed,
-                                    .graceful = true,
+                                    .graceful = event.graceful,
                                     .summary = absl::StrCat("Stopped because ", reason, "."),
-                                    .cause = Cause::kCollectiveFailure,
+                                    .cause = event.hung ? Cause::kHang : Cause::kCollectiveFailure,
                                     .reason = reason});
   }
 
   void On(AttemptGone& event) {
-    Entry* entry = FindAttempt(event.job, event.attempt);
+    Entry* entry = state_.FindAttempt(event.job, event.attempt);
     if (entry == nullptr) return;
     Job& job = entry->job;
     if (entry->attempt().prepare_only && event.outcome.cause == Cause::kNone) {
       const std::optional<Stop>& order = entry->attempt().stop;
-      if (!order || order->kind != StopKind::kCancel) return AwaitGpus(*entry);
+      if (!order || order->kind != StopKind::kCancel) {
+        job.history.prepared = true;
+        return StartAgainLater(*entry, std::move(event.planned));
+      }
       // The command has not run, so this is no success that beats the cancel.
       event.outcome.obeyed_stop = true;
+    }
+    if (entry->attempt().stop && entry->attempt().stop->kind == StopKind::kGiveBack &&
+        event.outcome.obeyed_stop) {
+      SetTimer(*entry, TimerKind::kRetry, state_.now + kPauseAfterGivingBack);
+      return StartAgainLater(*entry, std::nullopt);
     }
     const Circumstances circumstances = pool_->Review(*entry, event.outcome);
     const Outcome& outcome = event.outcome;
@@ -172,14 +182,14 @@ class Scheduler::Impl {
     End(event.job, *recovery.ending, by_request ? requested->summary : outcome.summary);
   }
 
-  void AwaitGpus(Entry& entry) {
+  void StartAgainLater(Entry& entry, std::optional<Request> planned) {
     pool_->Close(entry, Cause::kNone, {});
     state_.Close(entry);
+    if (planned) entry.job.request = *std::move(planned);
     History& history = entry.job.history;
     --history.attempts;
-    history.prepared = true;
     state_.actions.emplace_back(
-        EndAttempt{.job = entry.job.id, .history = history, .prepared = true});
+        EndAttempt{.job = entry.job.id, .history = history, .never_ran = true});
     Requeue(entry);
   }
 
@@ -221,13 +231,6 @@ class Scheduler::Impl {
   Entry* Find(JobId job) {
     const auto found = state_.jobs.find(job);
     return found == state_.jobs.end() ? nullptr : &found->second;
-  }
-
-  Entry* FindAttempt(JobId job, int attempt) {
-    Entry* entry = Find(job);
-    const bool alive =
-        entry != nullptr && entry->job.attempt && entry->job.history.attempts == attempt;
-    return alive ? entry : nullptr;
   }
 
   Entry& Add(Job job) {
@@ -403,6 +406,8 @@ std::vector<GpuView> Scheduler::GpusOf(JobId job) const {
 std::vector<DeviceView> Scheduler::Devices() const { return impl_->pool().Devices(); }
 
 Bytes Scheduler::HostCapacity() const { return impl_->pool().Capacity().host; }
+
+bool Scheduler::LimitsChange() const { return impl_->pool().Resizes(); }
 
 int64_t Scheduler::queued_count() const {
   return std::ssize(impl_->state().jobs) - running_count();

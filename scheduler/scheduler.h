@@ -43,6 +43,8 @@ class Scheduler {
 
   // For each GPU of the job's live attempt.
   std::vector<GpuView> GpusOf(JobId job) const;
+  // False if the limits in those views never go beyond an attempt's first budgets.
+  bool LimitsChange() const;
   // Host memory, then the GPUs.
   std::vector<DeviceView> Devices() const;
   // The most host memory that one job could ever be given.

@@ -58,6 +58,13 @@ void State::Register(Entry& entry) {
   if (entry.has_slot) ++slots[request.group].taken;
 }
 
+Entry* State::FindAttempt(JobId job, int attempt) {
+  const auto found = jobs.find(job);
+  const bool alive = found != jobs.end() && found->second.job.attempt &&
+                     found->second.job.history.attempts == attempt;
+  return alive ? &found->second : nullptr;
+}
+
 void State::Unregister(Entry& entry) {
   const Request& request = entry.job.request;
   Dequeue(entry);

@@ -164,6 +164,9 @@ struct State {
     return std::ranges::any_of(owners, [](const auto& pair) { return pair.second.HasReady(); });
   }
 
+  // Null unless that attempt is alive.
+  Entry* FindAttempt(JobId job, int attempt);
+
   MemoryDemand HostDemand(const Job& job, DeviceKind processor) const;
   // The job must be able to use `kind`. `running_peak` is what similar jobs that have not ended
   // have shown of their size.

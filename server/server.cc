@@ -46,7 +46,8 @@ bool IsLocal(const Settings& settings) { return settings.executor == ExecutorKin
 
 scheduler::Config Configure(const Settings& settings, const Users& users) {
   scheduler::Config config{.cpus = settings.cpus.value_or(UsableCpus()),
-                           .pause_limit = settings.pause_limit};
+                           .pause_limit = settings.pause_limit,
+                           .silence_limit = settings.kubernetes.node_timeout};
   config.max_running = settings.max_running.value_or(
       IsLocal(settings) ? std::max(32, 8 * std::min(config.cpus, 4096)) : kMaxRunningPods);
   for (const v1::User& user : users.List()) config.quotas[user.name()] = ToQuota(user.quota());
@@ -225,8 +226,8 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
     janitor.Close();
   };
   const Planner planner(layout.plans(), &blobs, &accounts);
-  const Intake intake({coordinator.get(), store.get(), executor.get(), &blobs, &planner, &reserve,
-                       local ? &accounts : nullptr},
+  const Intake intake({coordinator.get(), store.get(), executor.get(), &blobs, &reserve,
+                       local ? &planner : nullptr, local ? &accounts : nullptr},
                       layout.home, settings.max_upload);
 
   const auto changing_protections = [&](bool check_logout) {

@@ -23,10 +23,11 @@ trainshed_library(worker_output
 
 trainshed_program(trainshed-worker
   SOURCES deliver.cc factory.cc hold.cc kernel_deaths.cc main.cc monitor.cc notify.cc prepare.cc
-          run.cc step.cc supervisor.cc
+          run.cc step.cc supervisor.cc usage_news.cc
           cache/cache_entry.cc cache/shared_results.cc
           files/areas.cc files/attempt_files.cc files/checkpoints.cc files/chore.cc files/kept.cc
           files/results.cc files/review.cc files/save_names.cc files/workspace.cc files/writes.cc
+          gang/barrier.cc gang/gang_watch.cc gang/launchers.cc
           gpu/gpu_environment.cc gpu/gpu_keeper.cc gpu/parker.cc
           link/channel_bridge.cc link/client_channel.cc link/control_channel.cc link/log_shipper.cc
           link/server_link.cc

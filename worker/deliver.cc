@@ -45,7 +45,9 @@ absl::Status Deliver(const AttemptContext& context, v1::AttemptResult result, Ch
   for (int tries = 0; tries < kDeliveryTries; ++tries) {
     if (tries > 0) RETURN_IF_ERROR(ShipLog(*context.spool, *context.link));
     // After a worker that only prepares, the attempt is not over.
-    if (!context.claim_response->prepare_only() || result.cause() != v1::CAUSE_NONE) {
+    const bool is_over =
+        !context.claim_response->prepare_only() || result.cause() != v1::CAUSE_NONE;
+    if (is_over && context.claim_response->rank() == 0) {
       ASSIGN_OR_RETURN(
           *result.mutable_results(),
           SendResults(*context.workspace, context.claim_response->spec(), context.link->blobs(),

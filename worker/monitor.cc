@@ -15,6 +15,8 @@
 #include "base/rpc/time.h"
 #include "base/text.h"
 #include "worker/files/checkpoints.h"
+#include "worker/gang/gang_watch.h"
+#include "worker/gang/launchers.h"
 #include "worker/hang_detector.h"
 #include "worker/hold.h"
 #include "worker/memory/helpers.h"
@@ -25,6 +27,7 @@
 #include "worker/process/signals.h"
 #include "worker/process/traffic.h"
 #include "worker/reach/stacks.h"
+#include "worker/usage_news.h"
 
 namespace trainshed::worker {
 namespace {
@@ -37,8 +40,6 @@ constexpr absl::Duration kFrozenChecks = absl::Milliseconds(250);
 constexpr absl::Duration kLongGpuWait = absl::Milliseconds(500);
 constexpr absl::Duration kTimeToAnswerNudge = absl::Seconds(1);
 constexpr absl::Duration kTimeToTakeInterrupt = absl::Seconds(1);
-// The server stores each phase that it hears of, which a job this brief is spared.
-constexpr absl::Duration kBriefRun = absl::Milliseconds(100);
 // A job that uses less of one CPU is only waiting.
 constexpr double kBusyShare = 0.05;
 // A Python may wait several times over: for threads, and then in handlers that run at its exit.
@@ -46,21 +47,6 @@ constexpr int kMostEndedWaits = 3;
 constexpr size_t kLeftoversNamed = 5;
 // With less of the host's memory free, a spare process is no longer worth its share.
 constexpr Bytes kFreeMemoryForSpares = GiB(1);
-
-// Whether both wait for the same memory, or for none.
-bool SameRequests(const v1::AttendRequest& a, const v1::AttendRequest& b) {
-  return a.paused_at_budget_bytes() == b.paused_at_budget_bytes() &&
-         a.has_helpers() == b.has_helpers() &&
-         std::ranges::equal(a.gpus(), b.gpus(), [](const v1::GpuUsage& x, const v1::GpuUsage& y) {
-           return x.wanted_bytes() == y.wanted_bytes() && x.escaped() == y.escaped();
-         });
-}
-
-bool GpuUseMoved(const v1::AttendRequest& a, const v1::AttendRequest& b) {
-  return !std::ranges::equal(a.gpus(), b.gpus(), [](const v1::GpuUsage& x, const v1::GpuUsage& y) {
-    return std::abs(x.used_bytes() - y.used_bytes()) <= MiB(64);
-  });
-}
 
 int64_t SystemOomKills() {
   return FindNumber(ReadFile("/proc/vmstat").value_or(""), "oom_kill").value_or(0);
@@ -86,7 +72,12 @@ class JobMonitor {
         hang_(
             hang_limit_ == absl::ZeroDuration() ? absl::InfiniteDuration() : hang_limit_,
             spec_.hang().idle_only(), [this] { return CheckpointAge(); },
-            [this] { return Traffic(); }) {}
+            [this] { return Traffic(); }) {
+    const v1::ClaimAttemptResponse& claim = *job_.claim_response;
+    if (claim.workers() <= 1) return;
+    gang_.emplace(job_.control, [this] { return ReadStuck(); });
+    seen_.ending.first_rank = claim.rank() * ProcessesOnEachNode(claim);
+  }
 
   Observation Run() {
     RaiseThreadPriority();
@@ -166,7 +157,7 @@ class JobMonitor {
         std::exchange(budget_told_, watchdog_.budget()) != watchdog_.budget()) {
       LeaveForJob(job_.workspace->folders.budget(), absl::StrCat(budget_told_));
     }
-    waits_for_jobs_ = orders.waits();
+    signs_from_server_ = orders.waits() + orders.gang().ended();
     // A job that has nothing left but idle processes has succeeded already.
     if (orders.stop().cancelled() && leftovers_ && !leftovers_->have_worked())
       command_ended_ = true;
@@ -204,6 +195,8 @@ class JobMonitor {
   }
 
   void Stop(const v1::StopOrder& order) {
+    if (gang_ && order.hung()) return EndAsHung();
+    if (gang_ && order.peer_failed() && !order.graceful() && gang_->Lingers(order)) return;
     const absl::Duration grace =
         order.graceful() ? FromProto(spec_.stop_grace()) : absl::ZeroDuration();
     if (!order.cancelled() && grace > absl::ZeroDuration() && !asking_to_end_ && !command_ended_) {
@@ -276,25 +269,34 @@ class JobMonitor {
     // A person at the job's terminal may think for as long as they like.
     if (job_.door != nullptr && job_.door->is_attended()) ++attended_checks_;
     HangDetector::Signs signs{
-        .activity = job_.pump->activity() + waits_for_jobs_ + ended_waits_ + attended_checks_,
+        .activity = job_.pump->activity() + signs_from_server_ + ended_waits_ + attended_checks_,
         .gpu_busy = job_.gpus->busy(),
         .display_busy = job_.gpus->busy_on_display()};
+    if (gang_ && !gang_->IsCheckDue(signs.activity)) return;
     signs.cpu_time = CpuTime();
     const HangDetector::Verdict verdict = hang_.Check(seen_.run_time, signs);
-    if (verdict == HangDetector::Verdict::kBusyButSilent) {
+    if (verdict == HangDetector::Verdict::kBusyButSilent && job_.claim_response->rank() == 0) {
       job_.spool->Notice(absl::StrCat(
           "No output, metric or checkpoint for ", trainshed::FormatDuration(hang_limit_),
           ", but the ", signs.gpu_busy ? "GPU" : "CPU",
           " is busy, so the job goes on. With --hang-timeout this would be a hang."));
-    } else if (verdict == HangDetector::Verdict::kHung && !EndWaitForThreads()) {
-      seen_.ending.limit = hang_limit_;
-      Intervene(Intervention::kHang, absl::ZeroDuration());
-      job_.tree->Freeze();
-      if (job_.door != nullptr)
-        seen_.ending.stuck =
-            FindStuck(ReadStacks(Own(), job_.workspace->workdir, job_.door->guests()));
-      PrintPythonStacks(*job_.tree);
     }
+    const bool hung = verdict == HangDetector::Verdict::kHung && !EndWaitForThreads();
+    if (gang_) return gang_->ReportSilence(hung, signs.activity);
+    if (hung) EndAsHung();
+  }
+
+  Stuck ReadStuck() const {
+    if (job_.door == nullptr) return {};
+    return FindStuck(ReadStacks(Own(), job_.workspace->workdir, job_.door->guests()));
+  }
+
+  void EndAsHung() {
+    seen_.ending.limit = hang_limit_;
+    Intervene(Intervention::kHang, absl::ZeroDuration());
+    job_.tree->Freeze();
+    seen_.ending.stuck = gang_ ? gang_->FindStuck() : ReadStuck();
+    PrintPythonStacks(*job_.tree);
   }
 
   // The first reason stands, and so does the earliest time.
@@ -373,14 +375,7 @@ class JobMonitor {
                            HasHelper(*job_.tree, kSaverProcess)));
     usage.set_has_checkpoint(has_checkpoint_);
     usage.set_has_collectives(has_collectives_);
-    // The server must hear of a rise soon enough to grow the budget before the job reaches it.
-    const bool urgent =
-        pause_changed || GpuUseMoved(usage, told_) ||
-        usage.warnings_size() != told_.warnings_size() ||
-        usage.progress().reported() != told_.progress().reported() ||
-        usage.parked() != told_.parked() || usage.park_obstacle() != told_.park_obstacle() ||
-        (usage.phase() != told_.phase() && (seen_.run_time > kBriefRun || hold_.frozen())) ||
-        std::abs(used - told_.host_bytes()) > std::max(MiB(8), budget / 32);
+    const bool urgent = IsNews(usage, told_, budget);
     if (urgent) told_ = usage;
     job_.control->Publish(usage, urgent);
   }
@@ -421,6 +416,7 @@ class JobMonitor {
   // The job gets its grace, in which it may save a checkpoint.
   void Evict() {
     if (!command_ended_ && seen_.ending.intervention == Intervention::kNone) seen_.evicted = true;
+    if (gang_ && seen_.evicted) gang_->ReportEviction();
     Intervene(Intervention::kStopOrder, FromProto(spec_.stop_grace()));
   }
 
@@ -438,6 +434,10 @@ class JobMonitor {
     Ending& ending = seen_.ending;
     Describe(ending);
     seen_.cpu = ToCpuUse(cpu_.Whole(seen_.run_time));
+    if (gang_) {
+      seen_.standstill = gang_->stuck();
+      seen_.failures_since = gang_->failures_since();
+    }
     if (ending.exit_code == 0 && ending.intervention == Intervention::kNone) return seen_;
     job_.meter->FreeLeftovers();
     if (ending.intervention != Intervention::kNone) return seen_;
@@ -458,6 +458,7 @@ class JobMonitor {
   CpuMeter cpu_;
   const absl::Duration hang_limit_;
   HangDetector hang_;
+  std::optional<GangWatch> gang_;
 
   Observation seen_;
   bool command_ended_ = false;
@@ -469,7 +470,7 @@ class JobMonitor {
   // Set while the job goes on after its command has succeeded.
   std::optional<Leftovers> leftovers_;
   TrafficMeter traffic_;
-  int64_t waits_for_jobs_ = 0;
+  int64_t signs_from_server_ = 0;
   int64_t attended_checks_ = 0;
   int64_t interrupts_ = 0;
   absl::Duration timeout_;

@@ -52,6 +52,9 @@ struct Observation {
   // As in Parker::loss. The job was killed for it.
   std::string gpu_loss;
   v1::CpuUse cpu;
+  // For a rank of a gang that hung or was ended by another rank. Both are as in GangWatch.
+  std::optional<Stuck> standstill;
+  std::optional<absl::Time> failures_since;
 };
 
 // Holds the job to its budget, its time limits and the server's orders. Returns only when every one

@@ -17,6 +17,7 @@
 #include "base/text.h"
 #include "worker/cache/shared_results.h"
 #include "worker/files/checkpoints.h"
+#include "worker/gang/barrier.h"
 #include "worker/packages/packages.h"
 #include "worker/process/launch.h"
 #include "worker/process/python.h"
@@ -137,6 +138,16 @@ absl::StatusOr<bool> SetUpPython(const AttemptContext& context, Chore& chore, Pr
   return packages.made;
 }
 
+absl::StatusOr<v1::AttemptResult> AskForPlan(const AttemptContext& context,
+                                             Invocation& invocation) {
+  invocation.command.insert(invocation.command.begin() + 1, "--plan");
+  std::string plan;
+  ASSIGN_OR_RETURN(StepOutcome outcome,
+                   RunStep(context, invocation, "checking its model and its data", &plan));
+  outcome.result.set_plan(std::move(plan));
+  return std::move(outcome.result);
+}
+
 void MakeRoomInCache(const AttemptContext& context, Chore& chore) {
   chore.Begin("making room in its owner's cache");
   const Bytes limit = context.claim_response->max_cache_bytes();
@@ -159,15 +170,23 @@ absl::StatusOr<Prepared> Prepare(const AttemptContext& context) {
   AttemptFiles& files = *context.files;
   Chore chore = Chore::BeforeCommand(context.control);
   umask(spec.umask());
-  RETURN_IF_ERROR(PrepareWorkspace(workspace, spec, *context.link, chore));
-  RETURN_IF_ERROR(files.Prepare(context.link->blobs(), chore));
+  const bool is_gang = claim_response.workers() > 1;
+  const bool leads = claim_response.rank() == 0;
   Prepared prepared;
+  if (is_gang) {
+    ASSIGN_OR_RETURN(prepared.rank_lock, AwaitTurnToPrepare(context, chore));
+  }
+  RETURN_IF_ERROR(leads ? PrepareWorkspace(workspace, spec, *context.link, chore)
+                        : PrepareLocalFiles(workspace.folders));
+  RETURN_IF_ERROR(leads ? files.Prepare(context.link->blobs(), chore) : files.PrepareToFollow());
   ASSIGN_OR_RETURN(prepared.gpus, GpuKeeper::Open(claim_response, workspace.folders.guard_tally()));
   ASSIGN_OR_RETURN(prepared.invocation, PlanInvocation(claim_response, workspace));
   ASSIGN_OR_RETURN(const bool copied, ShareInputs(context, chore, prepared));
   ASSIGN_OR_RETURN(const bool made, SetUpPython(context, chore, prepared));
   if (copied || made) MakeRoomInCache(context, chore);
-  if (claim_response.prepare_only() && !prepared.ending) {
+  if (claim_response.prepare_only() && spec.built_in()) {
+    ASSIGN_OR_RETURN(prepared.ending, AskForPlan(context, prepared.invocation));
+  } else if (claim_response.prepare_only() && !prepared.ending) {
     prepared.ending = MakeResult(Cause::kNone, "Its Python environment is ready.", "");
   }
   if (prepared.ending) return prepared;
@@ -181,8 +200,9 @@ absl::StatusOr<Prepared> Prepare(const AttemptContext& context) {
   ASSIGN_OR_RETURN(prepared.meter, MakeMeter(context));
   RETURN_IF_ERROR(chore.Step(0));
   chore.End();
+  if (is_gang) RETURN_IF_ERROR(AwaitOtherRanks(context, chore, prepared.invocation));
   WarnOfSurprises(context);
-  RETURN_IF_ERROR(files.MarkStart());
+  if (leads) RETURN_IF_ERROR(files.MarkStart());
   return prepared;
 }
 

@@ -20,6 +20,8 @@ struct Prepared {
   std::unique_ptr<Meter> meter;
   // What the command uses of the owner's cache.
   std::vector<CacheEntry> held;
+  // See AwaitTurnToPrepare.
+  Fd rank_lock;
   // Set if the command is not to run: this worker was only to prepare, or uv has failed.
   std::optional<v1::AttemptResult> ending;
 };

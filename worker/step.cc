@@ -25,6 +25,10 @@ LaunchOptions LaunchOptionsOf(const AttemptContext& context) {
 
 v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findings) {
   const Ending& ending = seen.ending;
+  std::optional<Diagnosis> cut_short;
+  if (seen.failures_since && ending.intervention == Intervention::kStopOrder) {
+    cut_short = DiagnoseCutShort(ending, findings, *seen.failures_since);
+  }
   v1::AttemptResult result;
   if (seen.warden_lost) {
     result = WorkerLostResult("it was killed, and took the job's processes with it");
@@ -34,26 +38,34 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
   } else if (seen.evicted) {
     result = WorkerLostResult("its pod was told to end");
   } else {
-    Diagnosis diagnosis = Diagnose(ending, findings);
+    Diagnosis diagnosis = cut_short ? *cut_short : Diagnose(ending, findings);
     result = MakeResult(diagnosis.cause, std::move(diagnosis.summary), std::move(diagnosis.advice));
     result.mutable_evidence()->Add(diagnosis.evidence.begin(), diagnosis.evidence.end());
     result.set_needed_gpu_bytes(diagnosis.needed_gpu);
     result.set_signature(std::move(diagnosis.signature));
     if (!diagnosis.warning.empty()) result.add_warnings(std::move(diagnosis.warning));
     if (ending.exit_code) result.set_exit_code(*ending.exit_code);
-    if (ending.signal) result.set_signal(*ending.signal);
+    if (ending.signal && !cut_short) result.set_signal(*ending.signal);
+    if (diagnosis.rank) result.set_process_rank(*diagnosis.rank);
+    if (diagnosis.time) *result.mutable_failure_time() = ToProto(*diagnosis.time);
+  }
+  if (const std::optional<Stuck>& stuck = seen.standstill) {
+    result.mutable_standstill()->set_location(stuck->location);
+    result.mutable_standstill()->set_suspicion(stuck->suspicion);
+    if (stuck->rank && !result.has_process_rank()) result.set_process_rank(*stuck->rank);
   }
   result.set_peak_host_bytes(ending.peak_host);
   result.set_hit_budget(ending.intervention == Intervention::kOverBudget ||
                         ending.intervention == Intervention::kCgroupOom);
-  result.set_obeyed_stop(ending.intervention == Intervention::kStopOrder && !seen.evicted);
+  result.set_obeyed_stop(ending.intervention == Intervention::kStopOrder && !seen.evicted &&
+                         !cut_short);
   *result.mutable_run_time() = ToProto(seen.run_time);
   *result.mutable_cpu() = seen.cpu;
   return result;
 }
 
 absl::StatusOr<StepOutcome> RunStep(const AttemptContext& context, const Invocation& invocation,
-                                    const std::string& activity) {
+                                    const std::string& activity, std::string* answer) {
   // The job's own limits on time, and its GPUs, are for its command.
   v1::ClaimAttemptResponse terms;
   terms.set_hard_cap(context.claim_response->hard_cap());
@@ -66,7 +78,7 @@ absl::StatusOr<StepOutcome> RunStep(const AttemptContext& context, const Invocat
 
   ProcessTree tree;
   LaunchOptions options = LaunchOptionsOf(context);
-  options.all_to_errors = true;
+  options.all_to_errors = answer == nullptr;
   ASSIGN_OR_RETURN(Launched program, Launch(invocation, options));
   StepOutcome outcome;
   OutputPump pump(
@@ -88,6 +100,7 @@ absl::StatusOr<StepOutcome> RunStep(const AttemptContext& context, const Invocat
   outcome.result = ToResult(seen, pump.Finish());
   outcome.result.clear_peak_host_bytes();
   outcome.result.clear_run_time();
+  if (answer != nullptr) *answer = ReadAll(program.output).value_or("");
   return outcome;
 }
 

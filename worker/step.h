@@ -26,8 +26,9 @@ struct StepOutcome {
 };
 
 // Runs a program in the attempt's prepare phase: as the job, within its budget, and until a stop.
-// Its output goes to the job's standard error. `activity` is as in Chore.
+// Its output goes to the job's standard error. `activity` is as in Chore. If `answer` is given it
+// gets the standard output instead, which must be short.
 absl::StatusOr<StepOutcome> RunStep(const AttemptContext& context, const Invocation& invocation,
-                                    const std::string& activity);
+                                    const std::string& activity, std::string* answer = nullptr);
 
 }  // namespace trainshed::worker

@@ -16,6 +16,7 @@
 #include "base/status_macros.h"
 #include "worker/assignment.h"
 #include "worker/deliver.h"
+#include "worker/gang/barrier.h"
 #include "worker/link/channel_bridge.h"
 #include "worker/link/log_shipper.h"
 #include "worker/run.h"
@@ -50,11 +51,13 @@ class Supervisor {
     ASSIGN_OR_RETURN(link_, ServerLink::Open(assignment_, [this](absl::Duration away) {
                        return CheckPatience(away);
                      }));
-    const std::string claimant = Claimant();
+    v1::ClaimAttemptRequest claim;
+    claim.set_claimant(Claimant());
+    if (assignment_.has_start_time()) *claim.mutable_start_time() = assignment_.start_time();
     // From here on, a link that the job plants leads only where the job could go itself.
     account_ = AccountOf(assignment_);
     if (account_) RETURN_IF_ERROR(ActAs(*account_));
-    ASSIGN_OR_RETURN(claim_response_, link_->Claim(claimant));
+    ASSIGN_OR_RETURN(claim_response_, link_->Claim(claim));
     workspace_ = LocateWorkspace(assignment_.job_dir(), claim_response_.spec());
     workspace_.home = assignment_.home();
     workspace_.shared_writes = assignment_.shared_writes();
@@ -86,8 +89,9 @@ class Supervisor {
                   "it was killed or the machine restarted, and the job's processes went with it");
     Chore chore = Chore::AfterCommand(control_.get(), UsageWhileDelivering(result),
                                       FromProto(claim_response_.spec().stop_grace()));
+    if (claim_response_.workers() > 1) result = ShareEnding(context, std::move(result));
     if (!saved) {
-      files.Settle(result, chore);
+      if (claim_response_.rank() == 0) files.Settle(result, chore);
       // If it cannot be saved, this process stays until it has been delivered.
       saved_ = SaveResult(spool_ / kResultFile, result);
     }
@@ -109,6 +113,7 @@ class Supervisor {
     if (!claim_response_.granted())
       return absl::PermissionDeniedError("another pod has this attempt");
     workspace_.folders.local = pod::kOwnFolder;
+    if (claim_response_.rank() > 0) claim_response_.mutable_spec()->clear_piped_input();
     for (int index = 0; index < claim_response_.gpus_size(); ++index) {
       claim_response_.mutable_gpus(index)->set_id(absl::StrCat(index));
     }

@@ -166,6 +166,16 @@ class Grammar {
     });
   }
 
+  CLI::App& WithRank(CLI::App& app, std::string_view usual = "0") {
+    const std::string help = absl::StrCat("Which of its --nodes, from 0 (default: ", usual, ")");
+    AddValue(app, "--rank", "R", help, [this](const std::string& text) {
+      if (!absl::SimpleAtoi(text, &arguments_.rank.emplace()) || arguments_.rank < 0) {
+        throw CLI::ValidationError("--rank", "'" + text + "' is not a number from 0 up");
+      }
+    });
+    return app;
+  }
+
   void AddResumeCommand() {
     CLI::App& resume =
         WithId(AddCommand(root_, Command::kResume, "resume",
@@ -264,18 +274,20 @@ class Grammar {
     AddOnly(ls, "PATH", "", "Only this file or folder, or those that match");
     AddAttemptFlag(ls, "Its files as they were when this attempt ended");
     ls.add_flag("--checkpoints", arguments_.checkpoints, "Its checkpoints instead");
-    WithTerminalFlags(WithId(AddCommand(root_, Command::kExec, "exec",
-                                        "Run a command, or a shell, inside a running job")))
-        .usage("trainshed exec [-it] ID [-- COMMAND...]");
+    WithRank(
+        WithTerminalFlags(WithId(AddCommand(root_, Command::kExec, "exec",
+                                            "Run a command, or a shell, inside a running job"))))
+        .usage("trainshed exec [-it] [--rank R] ID [-- COMMAND...]");
     WithId(AddCommand(root_, Command::kAttach, "attach",
                       "Return to the terminal of a job that 'run -it' started"));
-    WithId(AddCommand(root_, Command::kForward, "forward",
-                      "Carry a local port to one of a running job, as for TensorBoard"))
+    WithRank(WithId(AddCommand(root_, Command::kForward, "forward",
+                               "Carry a local port to one of a running job, as for TensorBoard")))
         .add_option("PORTS", arguments_.ports, "[LOCAL:]PORT")
         ->required()
         ->option_text(" ");
-    WithId(AddCommand(root_, Command::kStack, "stack",
-                      "Print the stack of each Python process of a running job"));
+    WithRank(WithId(AddCommand(root_, Command::kStack, "stack",
+                               "Print the stack of each Python process of a running job")),
+             "all");
   }
 
   void AddFetchCommand() {
@@ -305,6 +317,7 @@ class Grammar {
     CLI::App& logs = WithId(AddCommand(root_, Command::kLogs, "logs", "Print a job's output"));
     logs.add_flag("-f,--follow", arguments_.follow, "Go on until the job has ended");
     AddAttemptFlag(logs, "Only this attempt, from 1");
+    WithRank(logs, "0, and the end of any that failed");
     AddValue(logs, "--tail", "N", "Only the last N lines of what there is",
              [this](const std::string& text) {
                if (!absl::SimpleAtoi(text, &arguments_.tail.emplace()) || arguments_.tail < 0) {

@@ -73,6 +73,7 @@ struct Arguments {
   std::string folder;
   // 0: all.
   int attempt = 0;
+  std::optional<int> rank;
   bool all = false;
   bool json = false;
   bool force = false;

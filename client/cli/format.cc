@@ -179,6 +179,17 @@ std::string FormatGpuRequest(const v1::GpuRequest& gpu) {
   return absl::StrJoin(parts, ", ");
 }
 
+std::string FormatRank(const v1::Rank& rank) {
+  if (rank.node().empty()) return "no node";
+  std::string text =
+      absl::StrCat("on ", rank.node(), ", peak ", FormatSize(rank.peak_host_bytes()));
+  if (rank.peak_gpu_bytes() > 0)
+    absl::StrAppend(&text, ", GPU ", FormatSize(rank.peak_gpu_bytes()));
+  if (rank.cause() == v1::CAUSE_NONE) return text;
+  return absl::StrCat(text, ", ",
+                      rank.cause() == v1::CAUSE_CANCELLED ? "stopped" : CauseWord(rank.cause()));
+}
+
 std::string FormatAttempt(const v1::Attempt& attempt, absl::Time now) {
   Table table;
   if (attempt.cause() != v1::CAUSE_NONE) table.AddIfSet("Why", attempt.summary());
@@ -211,7 +222,10 @@ std::string FormatAttempt(const v1::Attempt& attempt, absl::Time now) {
     table.Add(
         {"Threads", absl::StrCat(attempt.threads(), " in each pool, as its share of the CPUs")});
   }
-  table.AddIfSet("Node", attempt.node());
+  if (attempt.ranks().empty()) table.AddIfSet("Node", attempt.node());
+  for (const v1::Rank& rank : attempt.ranks()) {
+    table.Add({absl::StrCat("Rank ", rank.rank()), FormatRank(rank)});
+  }
   table.AddIfSet("No GPU", attempt.placement());
   if (attempt.microbatch() > 0) table.Add({"Microbatch", absl::StrCat(attempt.microbatch())});
   return absl::StrCat(AttemptHeading(attempt, now), "\n", table.Format("  "));
@@ -336,6 +350,7 @@ std::string FormatJob(const v1::Job& job, absl::Time now, absl::TimeZone zone) {
                                                 : "the results of job " + mount.job())});
   }
   table.AddIfSet("GPUs", FormatGpuRequest(spec.gpu()));
+  if (spec.nodes() > 1) table.Add({"Nodes", absl::StrCat(spec.nodes())});
   table.AddIfSet("Resumes", spec.resume_from());
   table.AddIfSet("After", absl::StrJoin(spec.after(), ", "));
   if (spec.priority() != 0) table.Add({"Priority", absl::StrCat(spec.priority())});

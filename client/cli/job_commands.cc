@@ -297,6 +297,7 @@ absl::StatusOr<int> LogsCommand(Invocation& invocation) {
   request.set_snapshot(!arguments.follow);
   request.set_single_attempt(arguments.attempt != 0);
   request.mutable_start()->set_attempt(arguments.attempt);
+  if (arguments.rank) request.set_rank(*arguments.rank);
   ASSIGN_OR_RETURN(const v1::Job job,
                    arguments.metrics
                        ? ShowMetrics(*client, request, invocation.console(), arguments.tail)

@@ -238,6 +238,8 @@ constexpr auto kJobFlags = std::to_array<JobFlag>({
        request.spec.mutable_gpu()->set_fallback_cpu(true);
        return absl::OkStatus();
      }},
+    {"--nodes", "N", "On Kubernetes: run on N nodes at once, each with these GPUs and budgets",
+     ApplyInteger<&v1::JobSpec::set_nodes, 1>},
     {"--cpus", "N", "CPUs to reserve, and the size of the job's thread pools",
      ApplyInteger<&v1::JobSpec::set_cpus, 0>},
     {"--retries", "N", "Crashes to retry with no progress between (default 3; 0 never reruns)",

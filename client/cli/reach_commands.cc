@@ -16,6 +16,7 @@
 #include "absl/time/clock.h"
 #include "base/process.h"
 #include "base/rpc/host_port.h"
+#include "base/rpc/ranks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/text_file.h"
@@ -38,6 +39,7 @@ absl::StatusOr<const Client*> ConnectToLiveJob(Invocation& invocation) {
   ASSIGN_OR_RETURN(const v1::Job job, client->Get(invocation.arguments().id));
   if (HasEnded(job))
     return absl::FailedPreconditionError(absl::StrCat("job ", job.id(), " has ended"));
+  RETURN_IF_ERROR(CheckRank(job, invocation.arguments().rank.value_or(0)));
   if (!job.wait_reason().empty())
     invocation.console().Say(absl::StrCat("job ", job.id(), ": ", job.wait_reason()));
   return client;
@@ -49,6 +51,18 @@ absl::Status ExplainBreak(const absl::Status& status, const std::string& job) {
   return IsTransient(status) ? absl::UnavailableError(absl::StrCat("lost the connection to job ",
                                                                    job, ", which goes on"))
                              : status;
+}
+
+absl::StatusOr<std::string> AskForStacks(const Client& client, const std::string& job, int rank) {
+  v1::ChannelTarget target;
+  target.set_stacks(true);
+  target.set_rank(rank);
+  const std::unique_ptr<JobChannel> channel = client.NewChannel();
+  RETURN_IF_ERROR(ExplainBreak(channel->Open(job, target), job));
+  std::string text;
+  for (v1::OpenChannelResponse message; channel->Receive(message);) text += message.data();
+  RETURN_IF_ERROR(ExplainBreak(channel->Finish(), job));
+  return text;
 }
 
 struct Ports {
@@ -93,8 +107,9 @@ absl::StatusOr<Fd> ListenOnLoopback(int& port) {
 // Carries local connections to a port of the job, each on threads of its own.
 class Forwarder {
  public:
-  Forwarder(const Client* client, std::string job, int port, Console* console)
+  Forwarder(const Client* client, std::string job, int rank, int port, Console* console)
       : client_(*client), job_(std::move(job)), console_(*console) {
+    target_.set_rank(rank);
     target_.set_port(port);
   }
 
@@ -161,6 +176,7 @@ class Forwarder {
 absl::StatusOr<int> ExecCommand(Invocation& invocation) {
   const Arguments& arguments = invocation.arguments();
   v1::ChannelTarget target;
+  target.set_rank(arguments.rank.value_or(0));
   v1::Exec& exec = *target.mutable_exec();
   exec.mutable_command()->Assign(arguments.rest.begin(), arguments.rest.end());
   if (arguments.terminal || (arguments.rest.empty() && isatty(STDIN_FILENO) == 1)) {
@@ -186,14 +202,23 @@ absl::StatusOr<int> ExecCommand(Invocation& invocation) {
 absl::StatusOr<int> StackCommand(Invocation& invocation) {
   const std::string& id = invocation.arguments().id;
   ASSIGN_OR_RETURN(const Client* client, ConnectToLiveJob(invocation));
-  v1::ChannelTarget target;
-  target.set_stacks(true);
-  const std::unique_ptr<JobChannel> channel = client->NewChannel();
-  RETURN_IF_ERROR(ExplainBreak(channel->Open(id, target), id));
-  std::string text;
-  for (v1::OpenChannelResponse message; channel->Receive(message);) text += message.data();
-  RETURN_IF_ERROR(ExplainBreak(channel->Finish(), id));
-  return invocation.Print(text);
+  const std::optional<int> only = invocation.arguments().rank;
+  ASSIGN_OR_RETURN(const v1::Job job, client->Get(id));
+  if (only || job.spec().nodes() <= 1) {
+    ASSIGN_OR_RETURN(const std::string text, AskForStacks(*client, id, only.value_or(0)));
+    return invocation.Print(text);
+  }
+  for (int rank = 0; rank < job.spec().nodes(); ++rank) {
+    const absl::StatusOr<std::string> text = AskForStacks(*client, id, rank);
+    // One rank may have ended, or have no Python, and the others are still of interest.
+    if (!absl::IsFailedPrecondition(text.status())) RETURN_IF_ERROR(text.status());
+    RETURN_IF_ERROR(
+        invocation
+            .Print(absl::StrCat(rank == 0 ? "" : "\n", "Node rank ", rank, ":\n",
+                                text.value_or(absl::StrCat(text.status().message(), "\n"))))
+            .status());
+  }
+  return 0;
 }
 
 absl::StatusOr<int> ForwardCommand(Invocation& invocation) {
@@ -214,7 +239,7 @@ absl::StatusOr<int> ForwardCommand(Invocation& invocation) {
 
   // The threads end with the process.
   std::thread([client, &arguments, &console, port = ports.remote, own = *std::move(listener)] {
-    Forwarder(client, arguments.id, port, &console).Serve(own);
+    Forwarder(client, arguments.id, arguments.rank.value_or(0), port, &console).Serve(own);
   }).detach();
   ASSIGN_OR_RETURN(const v1::Job job, client->Wait(arguments.id));
   console.Say(DescribeEnding(job));

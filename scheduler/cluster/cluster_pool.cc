@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/text.h"
+#include "scheduler/cluster/gangs.h"
 #include "scheduler/preemption.h"
 
 namespace trainshed::scheduler {
@@ -14,6 +15,8 @@ namespace {
 
 // A pod's budget cannot grow, so even a job that has always been tiny gets some slack.
 constexpr Bytes kSmallestPodBudget = MiB(128);
+// For a pod in which the trainer only reads its files' headers.
+constexpr Bytes kPlanningBudget = MiB(512);
 // Kubernetes gives a pod a node well within this time, if there is room.
 constexpr absl::Duration kLongWaitForNode = absl::Seconds(15);
 
@@ -48,20 +51,10 @@ Share FixedShare(Share share, const MemoryDemand& demand, Bytes usual, Bytes mos
   return share;
 }
 
-// Whether a node that could take `large` could take `small` too, and both do or do not have GPUs.
-bool IsNoLarger(const Job& small, const Attempt& large, int large_cpus) {
-  const Attempt& attempt = small.attempt.value();
-  if (attempt.gpus().empty() != large.gpus().empty() || small.request.cpus > large_cpus) {
-    return false;
-  }
-  return attempt.shares.size() <= large.shares.size() &&
-         std::equal(attempt.shares.begin(), attempt.shares.end(), large.shares.begin(),
-                    [](const Share& a, const Share& b) { return a.budget <= b.budget; });
-}
-
 class ClusterPool final : public Pool {
  public:
-  ClusterPool(State& state, const ClusterLimits& limits) : state_(state), limits_(limits) {}
+  ClusterPool(State& state, const ClusterLimits& limits)
+      : state_(state), limits_(limits), gangs_(&state, limits.gang_timeout) {}
 
   absl::Status CheckFits(const Request& request) const override {
     const GpuRequest& gpu = request.gpu;
@@ -76,15 +69,20 @@ class ClusterPool final : public Pool {
   Holding NeedOf(const Entry& entry) const override {
     const Attempt attempt = Size(entry.job).attempt;
     if (attempt.shares.empty()) return {};
-    return {.gpus = static_cast<int>(attempt.gpus().size()), .host = attempt.host().budget};
+    return {.gpus = attempt.workers * static_cast<int>(attempt.gpus().size()),
+            .host = attempt.workers * attempt.host().budget};
   }
 
   // The server's own machine limits nothing.
   void Observe(Observation observation) override {
-    const Placed* placed = std::get_if<Placed>(&observation);
-    const auto found = placed == nullptr ? state_.jobs.end() : state_.jobs.find(placed->job);
-    if (found != state_.jobs.end() && found->second.job.history.attempts == placed->attempt) {
-      pending_[found->second.job.request.owner].erase(placed->job);
+    if (const auto* placed = std::get_if<Placed>(&observation)) {
+      if (const Entry* entry = state_.FindAttempt(placed->job, placed->attempt)) {
+        pending_[entry->job.request.owner].erase(placed->job);
+      }
+    } else if (const auto* count = std::get_if<GangCounted>(&observation)) {
+      if (Entry* entry = state_.FindAttempt(count->job, count->attempt)) {
+        gangs_.Count(*entry, *count);
+      }
     }
   }
 
@@ -93,6 +91,7 @@ class ClusterPool final : public Pool {
   void Open(Entry& entry) override {
     reports_[entry.job.id] = {};
     pending_[entry.job.request.owner].insert(entry.job.id);
+    gangs_.Open(entry);
   }
 
   bool Report(const Entry& entry, const UsageReported& report) override {
@@ -104,36 +103,24 @@ class ClusterPool final : public Pool {
     for (const GpuUsage& gpu : reports_.at(entry.job.id).gpus) {
       outcome.gpu_peak = std::max({outcome.gpu_peak, gpu.peak, gpu.used});
     }
-    return {state_.OwnerOf(entry.job).WithinQuota(limits_.max_memory),
-            {limits_.gpu_memory, limits_.gpu_memory}};
+    return {MostForEachPod(entry.job), {limits_.gpu_memory, limits_.gpu_memory}};
   }
 
   void Close(const Entry& entry, Cause /*cause*/, const Outcome& /*outcome*/) override {
+    gangs_.Close(entry);
     reports_.erase(entry.job.id);
     pending_[entry.job.request.owner].erase(entry.job.id);
   }
 
-  // The nodes are not known, so only a pod that is no smaller is sure to make room for one that
-  // waits.
   void Adjust() override {
+    gangs_.GiveBackLateGangs();
     if (state_.preemptible_count == 0) return;
-    for (const auto& [number, waiting] : state_.running) {
-      if (!IsPending(*waiting) || waiting->attempt().stop || waiting->job.suspended ||
-          state_.now < std::max(waiting->run.start + kLongWaitForNode, waiting->no_way_until)) {
-        continue;
-      }
-      for (Entry* other : ListYielding(state_, *this, *waiting)) {
-        if (IsPending(*other) ||
-            !IsNoLarger(waiting->job, other->attempt(), other->job.request.cpus)) {
-          continue;
-        }
-        StopFor(state_, *this, *other, *waiting);
-        waiting->no_way_until = state_.now + state_.config.pause_limit;
-        break;
-      }
+    for (const auto& [owner, ids] : pending_) {
+      for (const JobId id : ids) MakeWayFor(state_.jobs.at(id));
     }
   }
 
+  bool Resizes() const override { return false; }
   absl::Time NextDeadline() const override { return absl::InfiniteFuture(); }
 
   std::optional<Way> FindWay(const Entry& waiting, std::span<Entry* const> /*yielding*/,
@@ -144,7 +131,9 @@ class ClusterPool final : public Pool {
     return "a pod keeps its GPUs for as long as it lives";
   }
   void Preempt(Entry& /*entry*/) override {}
-  void Restore(bool /*queue_was_served*/) override {}
+  void Restore(bool queue_was_served) override {
+    if (queue_was_served) gangs_.EndPass();
+  }
 
   std::string ExplainShortage(const Entry& entry) const override {
     if (entry.job.attempt) return "";
@@ -152,7 +141,9 @@ class ClusterPool final : public Pool {
     if (placement.attempt.shares.empty()) {
       return "waiting for a larger cluster: " + placement.why_no_gpu;
     }
-    if (!TooManyPending(entry.job, placement.attempt)) return "";
+    if (!TooManyPending(entry.job, placement.attempt)) {
+      return gangs_.Obstacle(entry.job, placement.attempt);
+    }
     return absl::StrCat("waiting for room in the cluster: its owner has ",
                         Count(limits_.max_pending, "pod"), " waiting for a node already");
   }
@@ -161,8 +152,10 @@ class ClusterPool final : public Pool {
   std::vector<DeviceView> Devices() const override {
     DeviceView pods{.model = "all pods together"};
     for (const auto& [number, entry] : state_.running) {
-      const DeviceView::Charge& charge = pods.tenants.emplace_back(DeviceView::Charge{
-          entry->job.id, entry->attempt().host().budget, reports_.at(entry->job.id).used});
+      const int count = entry->attempt().workers;
+      const DeviceView::Charge& charge = pods.tenants.emplace_back(
+          DeviceView::Charge{entry->job.id, count * entry->attempt().host().budget,
+                             count * reports_.at(entry->job.id).used});
       pods.charged += std::max(charge.budget, charge.used);
       pods.used += charge.used;
     }
@@ -193,7 +186,8 @@ class ClusterPool final : public Pool {
     bool HasRoom() const override { return true; }
     std::optional<Placement> Place(const Entry& entry) override {
       Placement placement = pool_.Size(entry.job);
-      if (placement.attempt.shares.empty() || pool_.TooManyPending(entry.job, placement.attempt)) {
+      if (placement.attempt.shares.empty() || pool_.TooManyPending(entry.job, placement.attempt) ||
+          !pool_.gangs_.Obstacle(entry.job, placement.attempt).empty()) {
         return std::nullopt;
       }
       return placement;
@@ -208,6 +202,35 @@ class ClusterPool final : public Pool {
 
   bool IsPending(const Entry& entry) const {
     return pending_.at(entry.job.request.owner).contains(entry.job.id);
+  }
+
+  // The nodes are not known, so only a pod that is no smaller is sure to make room for one that
+  // waits.
+  void MakeWayFor(Entry& waiting) {
+    const Attempt& attempt = waiting.attempt();
+    if (attempt.stop || waiting.job.suspended ||
+        state_.now < std::max(waiting.run.start + kLongWaitForNode, waiting.no_way_until)) {
+      return;
+    }
+    int missing = attempt.workers - attempt.placed;
+    std::vector<Entry*> leaving;
+    for (Entry* other : ListYielding(state_, *this, waiting)) {
+      if (missing <= 0 || IsPending(*other) ||
+          !HasNoLargerPods(attempt, waiting.job.request.cpus, other->attempt(),
+                           other->job.request.cpus)) {
+        continue;
+      }
+      leaving.push_back(other);
+      missing -= other->attempt().workers;
+    }
+    if (missing > 0) return;
+    for (Entry* other : leaving) StopFor(state_, *this, *other, waiting);
+    waiting.no_way_until = state_.now + state_.config.pause_limit;
+  }
+
+  Bytes MostForEachPod(const Job& job) const {
+    const int nodes = job.request.nodes;
+    return state_.OwnerOf(job).WithinQuota(nodes * limits_.max_memory) / nodes;
   }
 
   std::string WhyOverMaxMemory(const std::optional<Cap>& cap) const {
@@ -226,8 +249,9 @@ class ClusterPool final : public Pool {
       on_gpu = placement.why_no_gpu.empty();
       if (!on_gpu && request.insists && !request.fallback_cpu) return placement;
     }
-    placement.attempt.prepare_only = on_gpu && job.PreparesBeforeGpus();
+    placement.attempt.prepare_only = job.request.unplanned || (on_gpu && job.PreparesBeforeGpus());
     if (placement.attempt.prepare_only) on_gpu = false;
+    if (!placement.attempt.prepare_only) placement.attempt.workers = job.request.nodes;
     MemoryDemand host =
         state_.HostDemand(job, on_gpu ? limits_.gpu_kind.value() : DeviceKind::kHost);
     // What one notebook needed says little of the next, and a wrong guess costs its variables.
@@ -236,8 +260,9 @@ class ClusterPool final : public Pool {
     }
     if (std::string why = WhyOverMaxMemory(host.cap); !why.empty()) return {{}, std::move(why)};
     std::vector<Share>& shares = placement.attempt.shares;
-    shares.push_back(FixedShare({}, host, limits_.first_memory,
-                                state_.OwnerOf(job).WithinQuota(limits_.max_memory)));
+    // A cap that is too small is for the plan to find out, and to explain.
+    if (job.request.unplanned) host = {.cap = Cap{kPlanningBudget, kPlanningBudget}};
+    shares.push_back(FixedShare({}, host, limits_.first_memory, MostForEachPod(job)));
     for (int index = 0; on_gpu && index < request.count; ++index) {
       shares.push_back(SizeGpu(job, index));
     }
@@ -262,12 +287,15 @@ class ClusterPool final : public Pool {
     const auto pending = pending_.find(job.request.owner);
     return pending != pending_.end() &&
            std::ranges::count_if(pending->second, [&](JobId other) {
-             return IsNoLarger(state_.jobs.at(other).job, attempt, job.request.cpus);
+             const Entry& waiting = state_.jobs.at(other);
+             return HasNoLargerPods(waiting.attempt(), waiting.job.request.cpus, attempt,
+                                    job.request.cpus);
            }) >= limits_.max_pending;
   }
 
   State& state_;
   const ClusterLimits limits_;
+  Gangs gangs_;
   // The latest of each live attempt.
   std::map<JobId, UsageReported> reports_;
   // By owner: the jobs whose attempts have no node yet.

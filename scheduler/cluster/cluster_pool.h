@@ -20,6 +20,8 @@ struct ClusterLimits {
   bool shares_gpus = false;
   // An attempt stays in the queue while so many of its owner's, none larger, wait for a node.
   int max_pending = 1;
+  // How long an attempt with several pods keeps some nodes while it waits for the rest.
+  absl::Duration gang_timeout = absl::Minutes(5);
 };
 
 PoolMaker ClusterPoolOf(const ClusterLimits& limits);

@@ -71,8 +71,14 @@ class HostPool final : public Pool {
   HostPool(State& state, DeviceLimits limits) : host_(state, limits) {}
 
   absl::Status CheckFits(const Request& request) const override {
-    return CheckFitsHost(host_, request);
+    if (request.nodes == 1) return CheckFitsHost(host_, request);
+    return absl::FailedPreconditionError(absl::StrCat(
+        "--nodes ", request.nodes,
+        " needs a server on Kubernetes, and this one has a single host; use --gpus N for several "
+        "of its GPUs, or log in to a server that the Helm chart has installed"));
   }
+
+  bool Resizes() const override { return true; }
 
   bool IsStarting() const override { return host_.gpu_search.pending; }
 
@@ -98,7 +104,7 @@ class HostPool final : public Pool {
                      gpu.Measure(std::move(event.reading), now());
                    },
                    [&](GpusSearched& event) { host_.gpu_search = std::move(event.search); },
-                   [](const Placed&) {}},
+                   [](const Placed&) {}, [](const GangCounted&) {}},
                observation);
   }
 

@@ -51,6 +51,12 @@ absl::StatusOr<std::string> ReadGpuResource(const SettingValue& value) {
   return IsNot(value, "none, nvidia, amd, or a resource of theirs such as nvidia.com/mig-3g.40gb");
 }
 
+absl::StatusOr<absl::Duration> ReadPatience(const SettingValue& value) {
+  absl::StatusOr<absl::Duration> limit = ReadLimit(value);
+  if (!limit.ok() || (*limit >= absl::Seconds(2) && *limit <= absl::Hours(24))) return limit;
+  return IsNot(value, "from 2s to 24h");
+}
+
 absl::StatusOr<bool> ReadSharing(const SettingValue& value) {
   const std::string word = absl::AsciiStrToLower(value.text);
   if (word == "none" || word == "hami") return word == "hami";
@@ -79,6 +85,12 @@ std::vector<Setting> KubernetesFlags() {
       {"--kube-pull-timeout", "DURATION",
        "How long a job's image may fail to pull; 0 is for ever (default: 5m)",
        Into(Kube(&Own::pull_timeout), ReadLimit)},
+      {"--kube-gang-timeout", "DURATION",
+       "How long a job keeps some of its nodes while it waits for the rest (default: 5m)",
+       Into(Kube(&Own::gang_timeout), ReadPatience)},
+      {"--kube-node-timeout", "DURATION",
+       "How long one of a job's several nodes may be silent before it is lost (default: 30s)",
+       Into(Kube(&Own::node_timeout), ReadPatience)},
       {"--kube-gpus", "none|nvidia|amd|RESOURCE", "The cluster's GPUs (default: none)",
        Into(Kube(&Own::gpu_resource), ReadGpuResource)},
       {"--kube-gpu-memory", "SIZE", "The memory of the cluster's largest GPU",

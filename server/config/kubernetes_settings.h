@@ -30,6 +30,9 @@ struct KubernetesSettings {
   Bytes max_memory = GiB(256);
   int max_pending = 16;
   absl::Duration pull_timeout = absl::Minutes(5);
+  // For a job on several nodes: how long it keeps only some, and how long one may be silent.
+  absl::Duration gang_timeout = absl::Minutes(5);
+  absl::Duration node_timeout = absl::Seconds(30);
 
   // Such as "nvidia.com/gpu". Empty: the cluster has none.
   std::string gpu_resource;

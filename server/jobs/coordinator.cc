@@ -6,10 +6,12 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/process.h"
+#include "base/rpc/ranks.h"
 #include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/jobs/device_views.h"
+#include "server/jobs/gang_verdict.h"
 #include "server/jobs/groups.h"
 #include "server/jobs/likeness.h"
 #include "server/jobs/records.h"
@@ -82,6 +84,7 @@ absl::Status Coordinator::Load(const scheduler::Config& config,
   std::ranges::transform(stored_profiles, std::back_inserter(profiles), FromRecord);
   scheduler_.emplace(config, make_pool, std::move(jobs), std::move(profiles), MonotonicNow());
   headroom_ = scheduler_->Devices().front().headroom;
+  silence_limit_ = config.silence_limit;
   return absl::OkStatus();
 }
 
@@ -160,21 +163,23 @@ absl::StatusOr<v1::Job> Coordinator::View(JobId id) const {
   }
   if (live == nullptr) return job;
   job.set_wait_reason(WaitReason(id, *live));
-  if (live->running) {
-    v1::Attempt& attempt = *job.mutable_attempts()->rbegin();
-    attempt = Measured(*live, /*rank=*/0, std::move(attempt));
-    attempt.set_park_obstacle(scheduler_->ParkObstacle(id));
-  }
+  if (!live->running) return job;
+  v1::Attempt& attempt = *job.mutable_attempts()->rbegin();
+  const std::vector<LiveJob::Worker>& workers = live->running->workers;
+  AddUsage(FullestUsage(workers), attempt);
+  AddGpuUse(scheduler_->GpusOf(id), attempt);
+  attempt.set_park_obstacle(scheduler_->ParkObstacle(id));
+  for (v1::Rank& rank : *attempt.mutable_ranks()) AddUsage(workers.at(rank.rank()).usage, rank);
   return job;
 }
 
-v1::Attempt Coordinator::Measured(const LiveJob& job, int rank, v1::Attempt attempt) const {
-  const v1::AttendRequest& usage = job.running.value().workers.at(rank).usage;
-  attempt.set_host_bytes(usage.host_bytes());
-  attempt.set_peak_host_bytes(usage.peak_host_bytes());
-  *attempt.mutable_warnings() = usage.warnings();
-  if (usage.has_progress()) *attempt.mutable_progress() = usage.progress();
-  AddGpuUse(scheduler_->GpusOf(JobId{job.record.id()}), attempt);
+v1::Attempt Coordinator::Measured(const LiveJob& job, int rank) const {
+  v1::Attempt attempt;
+  *attempt.mutable_devices() = LastAttempt(job.record).devices();
+  AddUsage(job.running.value().workers.at(rank).usage, attempt);
+  if (job.running->workers.size() == 1) {
+    AddGpuUse(scheduler_->GpusOf(JobId{job.record.id()}), attempt);
+  }
   return attempt;
 }
 
@@ -308,7 +313,8 @@ void Coordinator::NoteWaiting(JobId waiter, const std::string& owner) {
   if (std::exchange(job->running->waits, second) != second) hooks_.changed(waiter);
 }
 
-absl::StatusOr<int> Coordinator::Wake(AttemptId wanted, bool starts_process) {
+absl::StatusOr<int> Coordinator::Wake(WorkerId worker, bool starts_process) {
+  const AttemptId wanted = worker.attempt;
   const absl::MutexLock lock(mutex_);
   const LiveJob* job = live_.Find(wanted.job);
   if (wanted.number != 0 && !FindAttempt(wanted).ok()) {
@@ -317,6 +323,13 @@ absl::StatusOr<int> Coordinator::Wake(AttemptId wanted, bool starts_process) {
   if (job == nullptr) {
     RETURN_IF_ERROR(View(wanted.job).status());
     return absl::FailedPreconditionError(absl::StrCat("job ", ToString(wanted.job), " has ended"));
+  }
+  RETURN_IF_ERROR(CheckRank(job->record.job(), worker.rank));
+  if (const store::v1::LiveAttempt& live = job->record.live();
+      live.workers_size() > 1 && !live.has_stop() &&
+      EndingOf(live.workers(worker.rank)) != nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("rank ", worker.rank, " of job ", ToString(wanted.job), " has ended"));
   }
   if (starts_process && job->running && job->running->orders.frozen()) {
     return absl::FailedPreconditionError(

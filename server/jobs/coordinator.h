@@ -114,12 +114,12 @@ class Coordinator final : public Executor::Listener {
   void CountFollowers(JobId id, int change);
   // A process of job `waiter` is waiting for another job. Does nothing unless `owner` has that job.
   void NoteWaiting(JobId waiter, const std::string& owner);
-  // For a client that wants to reach `wanted`, or any attempt if its number is 0. Returns the
+  // For a client that wants to reach `worker`, of any attempt if that number is 0. Returns the
   // number of the live attempt, or else 0, having woken the job if it runs on demand.
   // FAILED_PRECONDITION if the client would start a process in a job that is frozen.
-  absl::StatusOr<int> Wake(AttemptId wanted, bool starts_process);
+  absl::StatusOr<int> Wake(WorkerId worker, bool starts_process);
   void Interrupt(JobId id);
-  // Asks the job's worker, if it has one, what the job has open for writing, and waits for that.
+  // Asks the job's workers, if it has any, what the job has open for writing, and waits for that.
   absl::StatusOr<v1::OpenFiles> AskOpenFiles(JobId id);
   // The live jobs from `newest` down, at most `limit`: one owner's, or everyone's.
   std::vector<JobId> ListLive(std::optional<std::string_view> owner, bool queued, bool running,
@@ -140,7 +140,8 @@ class Coordinator final : public Executor::Listener {
 
   // For workers, as in worker_service.proto. PERMISSION_DENIED unless the worker is alive.
   absl::StatusOr<std::string> OwnerOf(WorkerId worker) const;
-  absl::StatusOr<v1::ClaimAttemptResponse> Claim(WorkerId worker, const std::string& claimant);
+  absl::StatusOr<v1::ClaimAttemptResponse> Claim(WorkerId worker,
+                                                 const v1::ClaimAttemptRequest& request);
   absl::StatusOr<v1::AttendResponse> Orders(WorkerId worker) const;
   void ReportUsage(WorkerId worker, const v1::AttendRequest& usage);
   absl::Status ReportResult(WorkerId worker, const v1::AttemptResult& result);
@@ -165,8 +166,7 @@ class Coordinator final : public Executor::Listener {
       ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   absl::StatusOr<v1::Job> View(JobId id) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   // The job's running attempt, with what is measured of one of its workers.
-  v1::Attempt Measured(const LiveJob& job, int rank, v1::Attempt attempt) const
-      ABSL_SHARED_LOCKS_REQUIRED(mutex_);
+  v1::Attempt Measured(const LiveJob& job, int rank) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
   void KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::string WaitReason(JobId id, const LiveJob& job) const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -184,6 +184,15 @@ class Coordinator final : public Executor::Listener {
   void AnnounceGpuLimits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceCrowding() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void End(WorkerId worker, v1::AttemptResult seen) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // For an attempt that has planned. Unset, with the result made a failure, if the job cannot run.
+  std::optional<scheduler::Request> TakePlan(JobRecord& record) const
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // `before` is the worker's report before its present one.
+  void TakeGangReport(WorkerId worker, const LiveJob& job, const v1::GangReport& before)
+      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  // What the scheduler must be told, by all that is known of an attempt's several workers.
+  std::vector<scheduler::Event> ReviewGang(AttemptId attempt) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void EndLostWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void EndUnclaimedWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void KillSilentWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   absl::Time NextTick() const ABSL_SHARED_LOCKS_REQUIRED(mutex_);
@@ -198,12 +207,16 @@ class Coordinator final : public Executor::Listener {
   mutable LiveJobs live_ ABSL_GUARDED_BY(mutex_);
   // The jobs that have LiveJob::running.
   std::set<JobId> running_ ABSL_GUARDED_BY(mutex_);
+  // Those of them that have a lease.
+  std::set<JobId> leased_ ABSL_GUARDED_BY(mutex_);
   int64_t last_id_ ABSL_GUARDED_BY(mutex_) = 0;
   absl::Time next_tick_ ABSL_GUARDED_BY(mutex_) = absl::InfinitePast();
   int drains_ ABSL_GUARDED_BY(mutex_) = 0;
   bool drained_ ABSL_GUARDED_BY(mutex_) = false;
   // A job may be stopped once the host has less than this, and its owner told who is to blame.
   Bytes headroom_ ABSL_GUARDED_BY(mutex_) = 0;
+  // As in scheduler::Config.
+  absl::Duration silence_limit_ ABSL_GUARDED_BY(mutex_);
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
   Doorbell doorbell_;

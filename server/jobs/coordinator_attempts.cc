@@ -6,10 +6,15 @@
 #include "absl/strings/str_cat.h"
 #include "absl/time/clock.h"
 #include "base/process.h"
+#include "base/rpc/time.h"
 #include "base/status_macros.h"
 #include "server/jobs/coordinator.h"
 #include "server/jobs/device_views.h"
+#include "server/jobs/gang_verdict.h"
+#include "server/jobs/orders.h"
+#include "server/jobs/planner.h"
 #include "server/jobs/records.h"
+#include "server/jobs/spec.h"
 
 namespace trainshed::server {
 namespace {
@@ -24,6 +29,7 @@ v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
   orders.set_waits(running.waits);
   orders.set_interrupts(running.interrupts);
   orders.set_crowded(running.crowded);
+  if (running.read_stacks) orders.mutable_gang()->set_read_stacks(true);
   if (running.askers > 0) orders.set_files_question(running.files_question);
   AddGpuLimits(running.gpu_limits, orders);
   return orders;
@@ -34,8 +40,8 @@ v1::AttendResponse CurrentOrders(const LiveJob::Running& running) {
 absl::StatusOr<LiveJob*> Coordinator::FindAttempt(AttemptId attempt) const {
   LiveJob* job = live_.Find(attempt.job);
   if (job != nullptr && job->running && job->running->number == attempt.number &&
-      job->running->prepare_only == job->record.live().prepare_only() && job->record.has_live() &&
-      LiveAttemptOf(job->record) == attempt) {
+      job->record.has_live() && LiveAttemptOf(job->record) == attempt &&
+      job->running->start_time == FromProto(LastAttempt(job->record).start_time())) {
     return job;
   }
   return absl::PermissionDeniedError(absl::StrCat("attempt ", ToString(attempt), " is not alive"));
@@ -54,15 +60,21 @@ absl::StatusOr<std::string> Coordinator::OwnerOf(WorkerId worker) const {
   return job->record.job().owner();
 }
 
-absl::StatusOr<v1::ClaimAttemptResponse> Coordinator::Claim(WorkerId worker,
-                                                            const std::string& claimant) {
+absl::StatusOr<v1::ClaimAttemptResponse> Coordinator::Claim(
+    WorkerId worker, const v1::ClaimAttemptRequest& request) {
   const absl::MutexLock lock(mutex_);
   const JobId id = worker.attempt.job;
-  ASSIGN_OR_RETURN(const LiveJob* job, FindWorker(worker));
+  ASSIGN_OR_RETURN(LiveJob * job, FindWorker(worker));
+  if (request.has_start_time() &&
+      FromProto(request.start_time()) != job->running.value().start_time) {
+    return absl::PermissionDeniedError("the attempt has started again, with other workers");
+  }
+  const std::string& claimant = request.claimant();
   const store::v1::LiveWorker& stored = job->record.live().workers(worker.rank);
   if (stored.claimant().empty()) {
     live_.Change(id).mutable_live()->mutable_workers(worker.rank)->set_claimant(claimant);
-    CommitAndAct();
+    job->running.value().workers[worker.rank].last_heard = MonotonicNow();
+    job->record.live().workers_size() == 1 ? CommitAndAct() : Step({CountGang(job->record)});
   }
   if (live_.IsAhead(id)) return live_.error();
   ASSIGN_OR_RETURN(v1::JobSpec spec, parts_.store->GetSpec(id));
@@ -91,8 +103,11 @@ void Coordinator::ReportUsage(WorkerId worker, const v1::AttendRequest& usage) {
   seen.last_heard = MonotonicNow();
   const bool new_phase = (*job)->record.live().workers(worker.rank).phase() != PhaseOf(usage);
   if (new_phase) SetPhase(worker.rank, PhaseOf(usage), live_.Change(id));
-  // All of an attempt's workers have the same budgets, and the first speaks for them.
-  if (worker.rank == 0 && scheduler_->Note(ToEvent(worker.attempt, usage), seen.last_heard)) {
+  // All of an attempt's workers have the same budgets, so the fullest speaks for them.
+  const std::vector<LiveJob::Worker>& all = (*job)->running.value().workers;
+  if (all.size() > 1) TakeGangReport(worker, **job, before.gang());
+  if (worker.rank == 0 &&
+      scheduler_->Note(ToEvent(worker.attempt, FullestUsage(all)), seen.last_heard)) {
     Step({});
   } else if (new_phase) {
     CommitAndAct();
@@ -107,36 +122,57 @@ absl::StatusOr<v1::OpenFiles> Coordinator::AskOpenFiles(JobId id) {
   const absl::MutexLock lock(mutex_);
   const LiveJob* job = live_.Find(id);
   if (job == nullptr || !job->running) return v1::OpenFiles();
-  const WorkerId worker{{id, job->running->number}};
-  // Null once the job has no process that could write.
-  const auto attempt = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) -> LiveJob::Running* {
-    LiveJob* found = FindWorker(worker).value_or(nullptr);
-    if (found == nullptr || found->running->prepare_only) return nullptr;
-    const store::v1::LiveWorker& stored = found->record.live().workers(0);
-    return stored.claimant().empty() || stored.has_result() ? nullptr : &*found->running;
+  const AttemptId attempt{id, job->running->number};
+  const absl::Time start = job->running->start_time;
+  // The latest reports of the workers whose processes could write.
+  const auto writers = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    std::vector<const v1::OpenFiles*> answers;
+    const LiveJob* found = FindAttempt(attempt).value_or(nullptr);
+    if (found == nullptr || found->running->prepare_only) return answers;
+    for (int rank = 0; rank < found->record.live().workers_size(); ++rank) {
+      const store::v1::LiveWorker& stored = found->record.live().workers(rank);
+      if (stored.claimant().empty() || stored.has_result()) continue;
+      answers.push_back(&found->running->workers[rank].usage.open_files());
+    }
+    return answers;
   };
-  if (attempt() == nullptr) return v1::OpenFiles();
+  if (writers().empty()) return v1::OpenFiles();
+  LiveJob::Running& running = live_.Find(id)->running.value();
   // By the clock, so that it is later than any that an earlier server asked.
-  const int64_t question = attempt()->files_question = absl::GetCurrentTimeNanos();
-  ++attempt()->askers;
+  const int64_t question = running.files_question = absl::GetCurrentTimeNanos();
+  ++running.askers;
   hooks_.changed(id);
   const auto answered = [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
-    return attempt() == nullptr || attempt()->workers[0].usage.open_files().question() >= question;
+    return std::ranges::all_of(
+        writers(), [&](const v1::OpenFiles* answer) { return answer->question() >= question; });
   };
   const bool in_time = mutex_.AwaitWithTimeout(absl::Condition(&answered), kTimeToAnswer);
-  if (attempt() == nullptr) return v1::OpenFiles();
-  --attempt()->askers;
-  hooks_.changed(id);
-  if (in_time) return attempt()->workers[0].usage.open_files();
-  return absl::FailedPreconditionError(
-      absl::StrCat("the worker of job ", ToString(id),
-                   " does not answer, so it is not known which files are whole"));
+  if (LiveJob* still = FindAttempt(attempt).value_or(nullptr);
+      still != nullptr && still->running.value().start_time == start) {
+    --still->running.value().askers;
+    hooks_.changed(id);
+  }
+  if (!in_time) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a worker of job ", ToString(id),
+                     " does not answer, so it is not known which files are whole"));
+  }
+  v1::OpenFiles open;
+  for (const v1::OpenFiles* answer : writers()) open.MergeFrom(*answer);
+  return open;
 }
 
 void Coordinator::KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result) {
-  KeepHighestPeaks(Measured(job, worker.rank, *job.record.job().attempts().rbegin()), result);
+  KeepHighestPeaks(Measured(job, worker.rank), result);
   JobRecord& record = live_.Change(worker.attempt.job);
-  *record.mutable_live()->mutable_workers(worker.rank)->mutable_result() = std::move(result);
+  store::v1::LiveWorker& stored = *record.mutable_live()->mutable_workers(worker.rank);
+  if (!result.has_failure_time()) *result.mutable_failure_time() = ToProto(absl::Now());
+  // Of any other rank the two are the same, unless its pod was lost between them.
+  if (worker.rank > 0 && stored.has_ending()) {
+    result = std::move(*stored.mutable_ending());
+    stored.clear_ending();
+  }
+  *stored.mutable_result() = std::move(result);
   SetPhase(worker.rank, v1::PHASE_DELIVERING, record);
 }
 
@@ -157,7 +193,7 @@ absl::Status Coordinator::ReportResult(WorkerId worker, const v1::AttemptResult&
     seen.usage.set_phase(v1::PHASE_DELIVERING);
     seen.last_heard = seen.should_end = MonotonicNow();
     if (worker.rank == 0) scheduler_->Note(ToEvent(worker.attempt, seen.usage), seen.last_heard);
-    Step({});
+    Step(ReviewGang(worker.attempt));
   }
   return live_.IsAhead(worker.attempt.job) ? live_.error() : absl::OkStatus();
 }
@@ -192,21 +228,45 @@ void Coordinator::End(WorkerId worker, v1::AttemptResult seen) {
   const auto [id, number] = worker.attempt;
   JobRecord& record = live_.Change(id);
   store::v1::LiveWorker& stored = *record.mutable_live()->mutable_workers(worker.rank);
+  const bool has_spoken = EndingOf(stored) != nullptr;
   if (!stored.has_result()) {
     LOG(WARNING) << "attempt " << ToString(worker) << " left no result: " << seen.summary();
-    KeepResult(worker, **job, std::move(seen));
-  } else if (v1::AttemptResult result = stored.result(); AmendResult(seen, result)) {
-    KeepResult(worker, **job, std::move(result));
+    KeepResult(worker, **job, seen);
+  }
+  // The result of a gang's rank 0 may be about another rank.
+  const bool is_own = !stored.result().is_verdict() || JudgeGang(record.live()).rank == worker.rank;
+  if (stored.has_ending()) AmendResult(seen, *stored.mutable_ending());
+  if (has_spoken && is_own) {
+    AmendResult(seen, *stored.mutable_result());
   }
   stored.set_gone(true);
   if (!std::ranges::all_of(record.live().workers(), &store::v1::LiveWorker::gone)) {
-    if (!FailedByItself(stored.result())) return CommitAndAct();
-    return Step({scheduler::WorkerFailed{id, number, worker.rank}});
+    return Step(ReviewGang(worker.attempt));
   }
-  const bool had_gpus = !record.job().attempts().rbegin()->devices().empty();
-  Step({scheduler::AttemptGone{id, number, ToOutcome(DecidingResult(record))}});
+  const int gpus = LastAttempt(record).devices_size();
+  std::optional<scheduler::Request> planned;
+  if (record.job().spec().unplanned()) planned = TakePlan(record);
+  Step({scheduler::AttemptGone{id, number, ToOutcome(ResultOfAttempt(record.live(), gpus)),
+                               std::move(planned)}});
   // Its memory is not handed out until a reading shows that it is free.
-  if (had_gpus) parts_.gpus->Hurry();
+  if (gpus > 0) parts_.gpus->Hurry();
+}
+
+std::optional<scheduler::Request> Coordinator::TakePlan(JobRecord& record) const {
+  v1::AttemptResult& result = *record.mutable_live()->mutable_workers(0)->mutable_result();
+  if (result.cause() != v1::CAUSE_NONE) return std::nullopt;
+  const absl::StatusOr<scheduler::Request> planned =
+      [&]() ABSL_SHARED_LOCKS_REQUIRED(mutex_) -> absl::StatusOr<scheduler::Request> {
+    ASSIGN_OR_RETURN(const TrainerPlan plan, ReadPlan(result.plan()));
+    ASSIGN_OR_RETURN(v1::JobSpec spec, WithPlan(record.job().spec(), plan));
+    scheduler::Request request = ToRequest(record.job().owner(), spec, record.profile_key());
+    RETURN_IF_ERROR(scheduler_->CheckFits(request, /*count=*/0));
+    *record.mutable_job()->mutable_spec() = std::move(spec);
+    return request;
+  }();
+  if (planned.ok()) return *planned;
+  result = ToRefusal(planned.status());
+  return std::nullopt;
 }
 
 void Coordinator::OnPlaced(WorkerId worker, std::string node) {
@@ -215,13 +275,14 @@ void Coordinator::OnPlaced(WorkerId worker, std::string node) {
   if (!job.ok()) return;
   const store::v1::LiveAttempt& live = (*job)->record.live();
   if (live.workers(worker.rank).node() != node) {
-    JobRecord& record = live_.Change(worker.attempt.job);
-    if (worker.rank == 0) record.mutable_job()->mutable_attempts()->rbegin()->set_node(node);
-    record.mutable_live()->mutable_workers(worker.rank)->set_node(std::move(node));
+    SetNode(worker.rank, node, live_.Change(worker.attempt.job));
   }
+  std::vector<scheduler::Event> events = {CountGang((*job)->record)};
   const auto is_placed = [](const store::v1::LiveWorker& each) { return !each.node().empty(); };
-  if (!std::ranges::all_of(live.workers(), is_placed)) return CommitAndAct();
-  Step({scheduler::Placed{worker.attempt.job, worker.attempt.number}});
+  if (std::ranges::all_of(live.workers(), is_placed)) {
+    events.emplace_back(scheduler::Placed{worker.attempt.job, worker.attempt.number});
+  }
+  Step(std::move(events));
 }
 
 void Coordinator::OnStalled(WorkerId worker, std::string reason) {

@@ -9,6 +9,7 @@
 #include "base/rpc/time.h"
 #include "server/jobs/coordinator.h"
 #include "server/jobs/groups.h"
+#include "server/jobs/orders.h"
 #include "server/jobs/records.h"
 #include "server/users/credentials.h"
 
@@ -21,18 +22,25 @@ constexpr absl::Duration kHolderListAge = absl::Seconds(5);
 // A worker speaks every second.
 constexpr absl::Duration kSilence = absl::Seconds(5);
 
+std::string WhatWorkerAwaits(const LiveJob::Worker& worker) {
+  if (!worker.stall.empty()) return worker.stall;
+  if (MonotonicNow() - worker.last_heard > 2 * kSilence) {
+    return "waiting for its worker, which is alive but silent; a cancel would end it";
+  }
+  return worker.usage.activity();
+}
+
 }  // namespace
 
 std::string Coordinator::WaitReason(JobId id, const LiveJob& job) const {
   if (live_.IsAhead(id)) return absl::StrCat("waiting for the store: ", live_.error().message());
-  for (int rank = 0; rank < job.record.live().workers_size(); ++rank) {
-    if (job.record.live().workers(rank).gone()) continue;
-    const LiveJob::Worker& worker = job.running.value().workers[rank];
-    if (!worker.stall.empty()) return worker.stall;
-    if (MonotonicNow() - worker.last_heard > 2 * kSilence) {
-      return "waiting for its worker, which is alive but silent; a cancel would end it";
-    }
-    if (!worker.usage.activity().empty()) return worker.usage.activity();
+  const store::v1::LiveAttempt& live = job.record.live();
+  for (int rank = 0; rank < live.workers_size(); ++rank) {
+    if (live.workers(rank).gone()) continue;
+    const std::string reason = WhatWorkerAwaits(job.running.value().workers[rank]);
+    if (reason.empty()) continue;
+    if (live.workers_size() == 1) return reason;
+    return absl::StrCat("rank ", rank, " of ", live.workers_size(), " is ", reason);
   }
   return scheduler_->WaitReason(id);
 }
@@ -52,7 +60,7 @@ void Coordinator::Step(std::vector<scheduler::Event> events) {
     events = live_.TakeHalts();
   } while (!events.empty());
   CommitAndAct();
-  AnnounceGpuLimits();
+  if (scheduler_->LimitsChange()) AnnounceGpuLimits();
   AnnounceCrowding();
   parts_.gpus->SetActive(scheduler_->queued_count() + scheduler_->running_count() > 0);
   // A suspended job would never end by itself, and the next server adopts it.
@@ -92,10 +100,9 @@ void Coordinator::AnnounceGpuLimits() {
 
 void Coordinator::AnnounceCrowding() {
   std::optional<bool> crowded;
-  for (const JobId id : running_) {
+  // Only a notebook's jobs have spare processes, and the others need not be woken.
+  for (const JobId id : leased_) {
     LiveJob& job = *live_.Find(id);
-    // Only a notebook's jobs have spare processes, and the others need not be woken.
-    if (!job.record.job().spec().has_lease()) continue;
     if (!crowded) crowded = scheduler_->IsCrowded();
     if (std::exchange(job.running.value().crowded, *crowded) != *crowded) hooks_.changed(id);
   }
@@ -112,13 +119,13 @@ void Coordinator::Act(JobId id) {
   LiveJob& job = *live_.Find(id);
   const JobRecord& record = job.record;
   hooks_.stored(record);
-  if (job.running && (!record.has_live() || LiveAttemptOf(record).number != job.running->number ||
-                      record.live().prepare_only() != job.running->prepare_only)) {
+  if (job.running && !FindAttempt({id, job.running->number}).ok()) {
     for (int rank = 0; rank < std::ssize(job.running->workers); ++rank) {
       parts_.executor->Release({{id, job.running->number}, rank});
     }
     job.running.reset();
     running_.erase(id);
+    leased_.erase(id);
   }
   if (HasEnded(record.job())) {
     hooks_.ended(record);
@@ -132,9 +139,12 @@ void Coordinator::Act(JobId id) {
   const absl::Time now = MonotonicNow();
   const store::v1::LiveAttempt& live = record.live();
   if (!job.running) {
-    job.running = {.number = LiveAttemptOf(record).number, .prepare_only = live.prepare_only()};
+    job.running = {.number = LiveAttemptOf(record).number,
+                   .start_time = FromProto(LastAttempt(record).start_time()),
+                   .prepare_only = live.prepare_only()};
     job.running->workers.resize(live.workers_size(), {.last_heard = now});
     running_.insert(id);
+    if (record.job().spec().has_lease()) leased_.insert(id);
     const WorkerCredentials credentials(parts_.store->identity().secret());
     for (WorkerId worker{LiveAttemptOf(record)}; worker.rank < live.workers_size(); ++worker.rank) {
       const store::v1::LiveWorker& stored = live.workers(worker.rank);
@@ -186,6 +196,7 @@ void Coordinator::KeepTime() {
         Step({});
         if (!parts_.executor->StartsPromptly()) EndUnclaimedWorkers();
         KillSilentWorkers();
+        EndLostWorkers();
         next_tick_ = NextTick();
       }
       next = next_tick_;

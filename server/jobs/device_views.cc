@@ -1,6 +1,7 @@
 #include "server/jobs/device_views.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "absl/strings/str_cat.h"
 #include "server/store/ids.h"
@@ -29,6 +30,40 @@ v1::Device DescribeDevice(const scheduler::DeviceView& device) {
   shown.set_out_of_service(device.out_of_service);
   shown.set_use_unknown(device.use_unknown);
   return shown;
+}
+
+v1::AttendRequest FullestUsage(const std::vector<LiveJob::Worker>& workers) {
+  v1::AttendRequest most = workers.front().usage;
+  for (const LiveJob::Worker& worker : workers | std::views::drop(1)) {
+    const v1::AttendRequest& usage = worker.usage;
+    most.set_host_bytes(std::max(most.host_bytes(), usage.host_bytes()));
+    most.set_peak_host_bytes(std::max(most.peak_host_bytes(), usage.peak_host_bytes()));
+    most.set_busy(most.busy() || usage.busy());
+    for (int index = 0; index < std::min(most.gpus_size(), usage.gpus_size()); ++index) {
+      v1::GpuUsage& gpu = *most.mutable_gpus(index);
+      gpu.set_used_bytes(std::max(gpu.used_bytes(), usage.gpus(index).used_bytes()));
+      gpu.set_peak_bytes(std::max(gpu.peak_bytes(), usage.gpus(index).peak_bytes()));
+    }
+  }
+  return most;
+}
+
+void AddUsage(const v1::AttendRequest& usage, v1::Attempt& attempt) {
+  attempt.set_host_bytes(usage.host_bytes());
+  attempt.set_peak_host_bytes(usage.peak_host_bytes());
+  *attempt.mutable_warnings() = usage.warnings();
+  if (usage.has_progress()) *attempt.mutable_progress() = usage.progress();
+  for (int index = 0; index < std::min(attempt.devices_size(), usage.gpus_size()); ++index) {
+    attempt.mutable_devices(index)->set_peak_bytes(usage.gpus(index).peak_bytes());
+  }
+}
+
+void AddUsage(const v1::AttendRequest& usage, v1::Rank& rank) {
+  rank.set_host_bytes(usage.host_bytes());
+  rank.set_peak_host_bytes(usage.peak_host_bytes());
+  for (const v1::GpuUsage& gpu : usage.gpus()) {
+    rank.set_peak_gpu_bytes(std::max(rank.peak_gpu_bytes(), gpu.peak_bytes()));
+  }
 }
 
 void AddGpuUse(const std::vector<scheduler::GpuView>& gpus, v1::Attempt& attempt) {

@@ -8,6 +8,7 @@
 #include "base/rpc/manifest.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "base/trainer_protocol.h"
 #include "server/jobs/code_snapshot.h"
 #include "server/jobs/likeness.h"
 #include "server/jobs/project.h"
@@ -166,6 +167,14 @@ absl::Status Intake::Complete(Coordinator::Submission& submission) const {
 }
 
 absl::Status Intake::Plan(Coordinator::Submission& submission) const {
+  if (submission.spec.command(0) != kTrainerProgram) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the command of a built-in job must be ", kTrainerProgram));
+  }
+  if (parts_.planner == nullptr) {
+    submission.spec.set_unplanned(true);
+    return absl::OkStatus();
+  }
   ASSIGN_OR_RETURN(const TrainerPlan plan,
                    parts_.planner->Plan(submission.owner, submission.spec, submission.deadline));
   ASSIGN_OR_RETURN(submission.spec, WithPlan(submission.spec, plan));

@@ -21,9 +21,9 @@ class Intake {
     const Store* store = nullptr;
     const Executor* executor = nullptr;
     const BlobStore* blobs = nullptr;
-    const Planner* planner = nullptr;
     DiskReserve* reserve = nullptr;
-    // Null where jobs do not run on this host.
+    // These two are null where jobs do not run on this host.
+    const Planner* planner = nullptr;
     const Accounts* accounts = nullptr;
   };
 

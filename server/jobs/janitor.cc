@@ -198,7 +198,8 @@ absl::Status Janitor::RemoveStoredFolders(JobId id) const {
        {folders.work(), folders.output(), folders.unpacked(), folders.unpacked_inodes(),
         folders.trace(), folders.started(), folders.inherited_history(), folders.input(),
         folders.input_unpacked(), folders.channel(), folders.metrics(), folders.observed(),
-        folders.lock(), folders.piped_input(), folders.piped_input_ended()}) {
+        folders.lock(), folders.ranks_lock(), folders.journals(), folders.piped_input(),
+        folders.piped_input_ended()}) {
     RETURN_IF_ERROR(RemoveTree(path));
   }
   // These two go only if they are empty.

@@ -116,6 +116,8 @@ std::string ProfileKey(std::string_view owner, const v1::JobSpec& spec, std::str
   if (!spec.image().empty()) hasher.AddField(spec.image());
   if (spec.has_packages()) hasher.AddField(Redact(spec).packages().SerializeAsString());
   hasher.AddField(absl::StrCat(spec.microbatch(), " ", std::max(1, spec.gpu().count())));
+  // A model that is sharded takes less of each node the more there are.
+  if (spec.nodes() > 1) hasher.AddField(absl::StrCat(spec.nodes(), " nodes"));
   AddCommand(spec, hasher);
   AddSizingVariables(spec, hasher);
   return std::move(hasher).Finish();

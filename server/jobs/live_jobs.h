@@ -34,7 +34,9 @@ struct LiveJob {
   // The attempt that the executor has been told to run. It follows the store, never the record.
   struct Running {
     int number = 0;
-    // As in LiveAttempt. The workers that follow these have the same number.
+    // Tells it from an attempt that never ran its command, and had the same number.
+    absl::Time start_time;
+    // As in LiveAttempt.
     bool prepare_only = false;
     v1::AttendResponse orders;
     // As its workers were last woken for.
@@ -46,6 +48,9 @@ struct LiveJob {
     // The latest that was asked, and how many calls wait for an answer.
     int64_t files_question = 0;
     int askers = 0;
+    // These two are for several workers. The first is as in GangOrders.
+    bool read_stacks = false;
+    absl::Time last_common_silence = absl::InfinitePast();
     // Each worker is at the place of its rank.
     std::vector<Worker> workers;
   };

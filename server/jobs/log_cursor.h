@@ -26,6 +26,9 @@ class LogCursor {
  private:
   // Adds the next chunks of the present attempt to `response`. False if there are none yet.
   absl::StatusOr<bool> ReadChunks(bool attempt_ended, v1::FollowJobResponse& response);
+  // At the end of the present attempt's log.
+  absl::Status AddFailedRank(const v1::Job& job, v1::FollowJobResponse& response) const;
+  WorkerId worker() const { return {attempt_, request_.rank()}; }
   void Add(v1::LogStream stream, std::string_view data, v1::FollowJobResponse& response) const;
 
   const LogStore* logs_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/log_frame.h"
+#include "base/rpc/ranks.h"
 #include "base/status_macros.h"
 
 namespace trainshed::server {
@@ -41,6 +42,7 @@ class LineCounter {
 absl::StatusOr<v1::LogPosition> FindLogTail(const LogStore& logs, JobId id, const v1::Job& job,
                                             const v1::FindLogTailRequest& request) {
   if (request.lines() < 0) return absl::InvalidArgumentError("the number of lines is negative");
+  RETURN_IF_ERROR(CheckRank(job, request.rank()));
   v1::LogPosition start;
   start.set_attempt(request.attempt());
   LineCounter counter(request.lines());
@@ -51,7 +53,7 @@ absl::StatusOr<v1::LogPosition> FindLogTail(const LogStore& logs, JobId id, cons
         stream = LogStream::kMetrics;
       return std::ranges::count(request.streams(), static_cast<int>(stream)) > 0;
     };
-    const WorkerId worker{{id, attempt.number()}};
+    const WorkerId worker{{id, attempt.number()}, request.rank()};
     for (Bytes end = logs.Size(worker); end > 0;) {
       const Bytes from = std::max<Bytes>(0, end - kTailWindow);
       ASSIGN_OR_RETURN(const std::string bytes, logs.Read(worker, from, end - from));
@@ -71,6 +73,19 @@ absl::StatusOr<v1::LogPosition> FindLogTail(const LogStore& logs, JobId id, cons
     }
   }
   return start;
+}
+
+absl::StatusOr<std::string> ReadLastLines(const LogStore& logs, WorkerId worker, int lines) {
+  const Bytes from = std::max<Bytes>(0, logs.Size(worker) - kTailWindow);
+  ASSIGN_OR_RETURN(const std::string bytes, logs.Read(worker, from, kTailWindow));
+  std::string text;
+  ScanFrames(bytes, from, [&](Bytes /*offset*/, const LogFrame& frame) {
+    if (frame.stream == LogStream::kStdout || frame.stream == LogStream::kStderr) {
+      text += frame.payload;
+    }
+  });
+  text.erase(0, LineCounter(lines).Feed(text).value_or(0));
+  return text.empty() || text.ends_with('\n') ? text : text + "\n";
 }
 
 }  // namespace trainshed::server

@@ -11,4 +11,7 @@ namespace trainshed::server {
 absl::StatusOr<v1::LogPosition> FindLogTail(const LogStore& logs, JobId id, const v1::Job& job,
                                             const v1::FindLogTailRequest& request);
 
+// The end of the worker's standard output and error together: at most so many lines, and 256 KiB.
+absl::StatusOr<std::string> ReadLastLines(const LogStore& logs, WorkerId worker, int lines);
+
 }  // namespace trainshed::server

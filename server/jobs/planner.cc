@@ -14,6 +14,7 @@
 #include "absl/time/clock.h"
 #include "base/folder.h"
 #include "base/home.h"
+#include "base/rpc/results.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/trainer_protocol.h"
@@ -52,7 +53,29 @@ std::vector<std::string> EnvironmentFor(const v1::JobSpec& spec, const Path& scr
   return environment;
 }
 
-absl::StatusOr<TrainerPlan> ReadVerdict(std::string_view output) {
+absl::Status CheckCap(Bytes cap, Bytes needed, std::string_view flag) {
+  if (cap >= needed) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("this model needs ", FormatSize(needed),
+                                                 " to train on one example at a time, and ", flag,
+                                                 " is ", FormatSize(cap)));
+}
+
+// The top goes last, so nobody else can change the tree while it is walked.
+absl::Status HandOver(const Path& top, const Account& account) {
+  std::error_code error;
+  for (std::filesystem::recursive_directory_iterator at(top, error), end; !error && at != end;
+       at.increment(error)) {
+    if (is_directory(at->symlink_status(error))) {
+      RETURN_IF_ERROR(Accounts::MakeFolderFor(account, at->path()));
+    }
+  }
+  return error ? absl::ErrnoToStatus(error.value(), "cannot prepare the job's files")
+               : Accounts::MakeFolderFor(account, top);
+}
+
+}  // namespace
+
+absl::StatusOr<TrainerPlan> ReadPlan(std::string_view output) {
   output = absl::StripSuffix(output, "\n");
   std::string_view line = output.substr(output.rfind('\n') + 1);
   if (absl::ConsumePrefix(&line, absl::StrCat(kTrainerProgram, ": "))) {
@@ -77,27 +100,15 @@ absl::StatusOr<TrainerPlan> ReadVerdict(std::string_view output) {
       output.empty() ? "" : ": ", Printable(line, 300)));
 }
 
-absl::Status CheckCap(Bytes cap, Bytes needed, std::string_view flag) {
-  if (cap >= needed) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("this model needs ", FormatSize(needed),
-                                                 " to train on one example at a time, and ", flag,
-                                                 " is ", FormatSize(cap)));
+v1::AttemptResult ToRefusal(const absl::Status& error) {
+  v1::AttemptResult result =
+      MakeResult(Cause::kUserError, absl::StrCat("Could not start: ", error.message(), "."),
+                 "Change the job's flags: running it again would fail in the same way.");
+  const std::string_view kind =
+      absl::IsUnimplemented(error) ? kTrainerUnsupported : CauseName(Cause::kUserError);
+  result.add_evidence(absl::StrCat(kTrainerProgram, ": ", kind, ": ", error.message()));
+  return result;
 }
-
-// The top goes last, so nobody else can change the tree while it is walked.
-absl::Status HandOver(const Path& top, const Account& account) {
-  std::error_code error;
-  for (std::filesystem::recursive_directory_iterator at(top, error), end; !error && at != end;
-       at.increment(error)) {
-    if (is_directory(at->symlink_status(error))) {
-      RETURN_IF_ERROR(Accounts::MakeFolderFor(account, at->path()));
-    }
-  }
-  return error ? absl::ErrnoToStatus(error.value(), "cannot prepare the job's files")
-               : Accounts::MakeFolderFor(account, top);
-}
-
-}  // namespace
 
 absl::StatusOr<v1::JobSpec> WithPlan(v1::JobSpec spec, const TrainerPlan& plan) {
   const v1::GpuRequest& gpu = spec.gpu();
@@ -107,6 +118,7 @@ absl::StatusOr<v1::JobSpec> WithPlan(v1::JobSpec spec, const TrainerPlan& plan) 
                        (gpu.kind() != v1::DEVICE_KIND_UNSPECIFIED || gpu.count() > 0 ||
                         gpu.exclusive() || declared.size() > declared.count(v1::DEVICE_KIND_HOST));
   spec.clear_memory();
+  spec.clear_unplanned();
   bool has_gpu = false;
   for (const auto& [kind, needs] : plan) {
     const bool is_host = kind == v1::DEVICE_KIND_HOST;
@@ -148,10 +160,6 @@ Planner::Planner(Path scratch, const BlobStore* blobs, const Accounts* accounts)
 
 absl::StatusOr<TrainerPlan> Planner::Plan(const std::string& owner, const v1::JobSpec& spec,
                                           absl::Time deadline) const {
-  if (spec.command(0) != kTrainerProgram) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the command of a built-in job must be ", kTrainerProgram));
-  }
   ASSIGN_OR_RETURN(const Path program, SiblingProgram(kTrainerProgram));
   ASSIGN_OR_RETURN(const Accounts::Place place, accounts_->PlaceOf(owner));
   const bool for_another = place.account.has_value();
@@ -190,7 +198,7 @@ absl::StatusOr<TrainerPlan> Planner::Plan(const std::string& owner, const v1::Jo
                                                    ", so one of the files may be damaged"));
   }
   RETURN_IF_ERROR(output.status());
-  return ReadVerdict(*output);
+  return ReadPlan(*output);
 }
 
 absl::Status Planner::LinkManifest(const BlobId& manifest, const Path& folder,

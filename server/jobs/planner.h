@@ -8,7 +8,7 @@
 #include "absl/time/time.h"
 #include "server/store/blob_store.h"
 #include "server/users/accounts.h"
-#include "trainshed/v1/spec.pb.h"
+#include "trainshed/v1/worker_service.pb.h"
 
 namespace trainshed::server {
 
@@ -25,6 +25,12 @@ struct TrainerNeeds {
 
 // For the host, and for each kind of GPU whose plug-in is installed.
 using TrainerPlan = std::map<v1::DeviceKind, TrainerNeeds>;
+
+// Reads what `trainshed-trainer --plan` printed. It fails as Planner::Plan does.
+absl::StatusOr<TrainerPlan> ReadPlan(std::string_view output);
+// The end of a job whose plan was made after it had queued, and could not be used. Its evidence is
+// in the form of the trainer's own refusals.
+v1::AttemptResult ToRefusal(const absl::Status& error);
 
 // Adds a planned request for each kind of memory that the user has not capped, and drops caps for
 // kinds that the trainer cannot use. `spec` is normalized. Fails if it could not run as asked.

@@ -7,8 +7,8 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/rpc/time.h"
+#include "server/jobs/gang_verdict.h"
 #include "server/jobs/spec.h"
-#include "server/sweep/placeholders.h"
 
 namespace trainshed::server {
 namespace {
@@ -18,18 +18,10 @@ using scheduler::StopKind;
 static_assert(static_cast<int>(Cause::kPreempted) == v1::CAUSE_PREEMPTED);
 static_assert(static_cast<int>(scheduler::BudgetSource::kFirstRun) == v1::BUDGET_SOURCE_FIRST_RUN);
 static_assert(static_cast<int>(scheduler::DeviceKind::kHip) == v1::DEVICE_KIND_HIP);
-static_assert(static_cast<int>(StopKind::kPreempt) == store::v1::STOP_KIND_PREEMPT);
+static_assert(static_cast<int>(StopKind::kGiveBack) == store::v1::STOP_KIND_GIVE_BACK);
 static_assert(static_cast<int>(scheduler::ParkReason::kIdle) == store::v1::PARK_REASON_IDLE);
 static_assert(static_cast<int>(scheduler::ParkStep::kReturning) == store::v1::PARK_STEP_RETURNING);
 static_assert(static_cast<int>(scheduler::Phase::kDelivering) == v1::PHASE_DELIVERING);
-
-const v1::Attempt& LastAttempt(const JobRecord& record) {
-  return *record.job().attempts().rbegin();
-}
-
-v1::Attempt& LastAttempt(JobRecord& record) {
-  return *record.mutable_job()->mutable_attempts()->rbegin();
-}
 
 scheduler::BudgetSource SourceOf(v1::BudgetSource source) {
   return static_cast<scheduler::BudgetSource>(source);
@@ -150,6 +142,11 @@ scheduler::Job ToSchedulerJob(const JobRecord& record) {
   const v1::Attempt& attempt = LastAttempt(record);
   job.attempt.emplace().workers = record.live().workers_size();
   job.attempt->prepare_only = record.live().prepare_only();
+  if (job.attempt->workers > 1) {
+    const scheduler::GangCounted count = CountGang(record);
+    job.attempt->placed = count.placed;
+    job.attempt->claimed = count.claimed;
+  }
   job.attempt->threads = attempt.threads();
   job.attempt->idle = record.live().idle();
   if (const store::v1::Parking& parking = record.live().parking(); record.live().has_parking()) {
@@ -205,6 +202,11 @@ void Record(const scheduler::StartAttempt& action, absl::Time now, JobRecord& re
   attempt.set_number(action.attempt);
   attempt.set_cause(v1::CAUSE_NONE);
   attempt.set_phase(v1::PHASE_PREPARING);
+  for (int rank = 0; action.workers > 1 && rank < action.workers; ++rank) {
+    v1::Rank& part = *attempt.add_ranks();
+    part.set_rank(rank);
+    part.set_cause(v1::CAUSE_NONE);
+  }
   for (const scheduler::Share& share : action.shares) {
     const auto source = static_cast<v1::BudgetSource>(share.source);
     if (share.kind == scheduler::DeviceKind::kHost) {
@@ -262,7 +264,8 @@ void Record(const scheduler::StopAttempt& action, absl::Time /*now*/, JobRecord&
 
 void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& record) {
   v1::Attempt& attempt = LastAttempt(record);
-  CopyResult(DecidingResult(record), attempt);
+  CopyResult(ResultOfAttempt(record.live(), attempt.devices_size()), attempt);
+  if (!attempt.ranks().empty()) DescribeRanks(record.live(), attempt);
   attempt.clear_phase();
   attempt.clear_parked_bytes();
   attempt.set_cause(static_cast<v1::Cause>(action.cause));
@@ -272,7 +275,7 @@ void Record(const scheduler::EndAttempt& action, absl::Time now, JobRecord& reco
     attempt.set_summary(action.stop->summary);
     attempt.set_advice(action.stop->advice);
   }
-  if (action.prepared) {
+  if (action.never_ran) {
     record.mutable_job()->mutable_attempts()->RemoveLast();
   } else {
     KeepResults(record.live().workers(0).result(), record);
@@ -322,21 +325,32 @@ std::vector<JobId> DirectSources(const v1::JobSpec& spec) {
   return sources;
 }
 
+const v1::Attempt& LastAttempt(const JobRecord& record) {
+  return *record.job().attempts().rbegin();
+}
+
+v1::Attempt& LastAttempt(JobRecord& record) {
+  return *record.mutable_job()->mutable_attempts()->rbegin();
+}
+
 AttemptId LiveAttemptOf(const JobRecord& record) {
   return {JobId{record.id()}, record.job().attempts_size()};
 }
 
-const v1::AttemptResult& DecidingResult(const JobRecord& record) {
-  return std::ranges::max_element(record.live().workers(), {},
-                                  [](const store::v1::LiveWorker& worker) {
-                                    return std::pair(FailedByItself(worker.result()),
-                                                     worker.result().obeyed_stop());
-                                  })
-      ->result();
+scheduler::GangCounted CountGang(const JobRecord& record) {
+  scheduler::GangCounted count{JobId{record.id()}, record.job().attempts_size()};
+  for (const store::v1::LiveWorker& worker : record.live().workers()) {
+    count.claimed += worker.claimant().empty() ? 0 : 1;
+    count.placed += worker.claimant().empty() && worker.node().empty() ? 0 : 1;
+  }
+  return count;
 }
 
-bool FailedByItself(const v1::AttemptResult& result) {
-  return result.cause() != v1::CAUSE_NONE && !result.obeyed_stop();
+void SetNode(int rank, const std::string& node, JobRecord& record) {
+  record.mutable_live()->mutable_workers(rank)->set_node(node);
+  v1::Attempt& attempt = LastAttempt(record);
+  if (rank == 0) attempt.set_node(node);
+  if (rank < attempt.ranks_size()) attempt.mutable_ranks(rank)->set_node(node);
 }
 
 void SetPhase(int rank, v1::Phase phase, JobRecord& record) {
@@ -351,67 +365,16 @@ void SetPhase(int rank, v1::Phase phase, JobRecord& record) {
   LastAttempt(record).set_phase(whole);
 }
 
-v1::AttendResponse OrdersOf(const JobRecord& record) {
-  v1::AttendResponse orders;
-  orders.set_host_budget_bytes(LastAttempt(record).host_budget_bytes());
-  for (const v1::DeviceUse& gpu : LastAttempt(record).devices()) {
-    orders.add_gpus()->set_budget_bytes(gpu.budget_bytes());
-  }
-  if (record.job().suspended() || record.live().has_parking()) {
-    const scheduler::Job job = ToSchedulerJob(record);
-    const scheduler::Attempt& attempt = job.attempt.value();
-    orders.set_frozen(job.IsFrozen());
-    orders.set_parked(attempt.parking && !attempt.IsAt(scheduler::ParkStep::kReturning));
-    orders.set_parked_bytes(attempt.parked_size());
-  }
-  if (const absl::Duration timeout = FromProto(record.job().spec().timeout());
-      timeout > absl::ZeroDuration()) {
-    *orders.mutable_timeout() = ToProto(timeout);
-    *orders.mutable_time_left() = ToProto(timeout - FromProto(record.history().run_time()));
-  }
-  if (record.live().has_stop()) {
-    orders.mutable_stop()->set_graceful(record.live().stop().graceful());
-    orders.mutable_stop()->set_cancelled(record.live().stop().kind() ==
-                                         store::v1::STOP_KIND_CANCEL);
-    orders.mutable_stop()->set_reason(record.live().stop().reason());
-  }
-  return orders;
-}
-
-v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec spec) {
-  const v1::Attempt& attempt = LastAttempt(record);
-  v1::ClaimAttemptResponse claim_response;
-  claim_response.set_job_id(record.job().id());
-  claim_response.set_attempt(attempt.number());
-  claim_response.set_hard_cap(!scheduler::MayGrow(SourceOf(attempt.host_budget_source())));
-  for (const v1::DeviceUse& gpu : attempt.devices()) {
-    v1::GpuGrant& grant = *claim_response.add_gpus();
-    grant.set_id(gpu.id());
-    grant.set_kind(gpu.kind());
-    grant.set_hard_cap(!scheduler::MayGrow(SourceOf(gpu.budget_source())));
-    grant.set_learned(gpu.budget_source() == v1::BUDGET_SOURCE_LEARNED);
-  }
-  if (attempt.number() > 1)
-    *claim_response.mutable_previous() = record.job().attempts(attempt.number() - 2);
-  claim_response.set_notice(attempt.placement());
-  claim_response.set_prepare_only(record.live().prepare_only());
-  claim_response.set_threads(spec.cpus() > 0 ? spec.cpus() : attempt.threads());
-  claim_response.set_microbatch(attempt.microbatch());
-  if (const v1::AttendResponse orders = OrdersOf(record); orders.has_time_left()) {
-    *claim_response.mutable_time_left() = orders.time_left();
-  }
-  FillVariables(spec);
-  *claim_response.mutable_spec() = std::move(spec);
-  return claim_response;
+bool MayBeAmended(const v1::AttemptResult& result) {
+  return result.cause() == v1::CAUSE_WORKER_LOST || result.cause() == v1::CAUSE_KILLED ||
+         (result.cause() == v1::CAUSE_HOST_OOM && !result.hit_budget());
 }
 
 bool AmendResult(const v1::AttemptResult& seen, v1::AttemptResult& result) {
-  const bool unexplained_kill = result.cause() == v1::CAUSE_KILLED ||
-                                (result.cause() == v1::CAUSE_HOST_OOM && !result.hit_budget());
   const bool knows_better = result.cause() == v1::CAUSE_WORKER_LOST
                                 ? !seen.evidence().empty()
-                                : unexplained_kill && seen.cause() == v1::CAUSE_HOST_OOM;
-  if (!knows_better) return false;
+                                : seen.cause() == v1::CAUSE_HOST_OOM;
+  if (!MayBeAmended(result) || !knows_better) return false;
   result.set_cause(seen.cause());
   result.set_summary(seen.summary());
   result.set_advice(seen.advice());

@@ -39,18 +39,16 @@ absl::Status CheckFetched(const v1::Job& job);
 // The jobs whose files one with this spec starts with.
 std::vector<JobId> DirectSources(const v1::JobSpec& spec);
 
-// These five need a record with a live attempt.
+// These need a record with a live attempt.
+const v1::Attempt& LastAttempt(const JobRecord& record);
+v1::Attempt& LastAttempt(JobRecord& record);
 AttemptId LiveAttemptOf(const JobRecord& record);
-// Once every worker has a result: the one that says why the attempt ended. That is the lowest
-// rank's that failed by itself, if any did.
-const v1::AttemptResult& DecidingResult(const JobRecord& record);
-// Sets one worker's phase, and with it the attempt's.
+scheduler::GangCounted CountGang(const JobRecord& record);
+// Each sets that of one worker, and with it the attempt's.
+void SetNode(int rank, const std::string& node, JobRecord& record);
 void SetPhase(int rank, v1::Phase phase, JobRecord& record);
-v1::AttendResponse OrdersOf(const JobRecord& record);
-// All but `granted` and `orders`. `spec` is the whole spec.
-v1::ClaimAttemptResponse ClaimResponseOf(const JobRecord& record, v1::JobSpec spec);
 
-bool FailedByItself(const v1::AttemptResult& result);
+bool MayBeAmended(const v1::AttemptResult& result);
 // Puts in a worker's result what only its executor can know: why its pod was taken away, or that
 // the kill which it saw was the kernel's, at the pod's limit. False if there is nothing to add.
 bool AmendResult(const v1::AttemptResult& seen, v1::AttemptResult& result);

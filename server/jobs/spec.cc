@@ -6,12 +6,14 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
 #include "base/digest.h"
 #include "base/folder.h"
 #include "base/rpc/time.h"
 #include "base/rpc/web_address.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "re2/re2.h"
 #include "server/jobs/checkout.h"
 #include "server/store/ids.h"
 
@@ -23,6 +25,8 @@ constexpr int kMaxListSize = 1000;
 constexpr int kMaxAttempts = 1000;
 // As many as the guard can count for.
 constexpr int kMaxGpus = 16;
+// A job's record has a part for each, and is written whole at every change.
+constexpr int kMaxNodes = 256;
 constexpr size_t kMaxPathSize = 4095;
 // Linux's own limit on one argument or variable.
 constexpr size_t kMaxWordSize = KiB(128) - 1;
@@ -154,6 +158,25 @@ absl::Status CheckGpus(const v1::JobSpec& spec) {
   return CheckRange("the number of GPUs", gpu.count(), 0, kMaxGpus);
 }
 
+absl::Status CheckNodes(const v1::JobSpec& spec) {
+  if (spec.nodes() == 0 || spec.nodes() == 1) return absl::OkStatus();
+  RETURN_IF_ERROR(CheckRange("the number of nodes", spec.nodes(), 1, kMaxNodes));
+  if (spec.built_in()) return Invalid("the built-in trainer uses one node");
+  if (spec.retry().on_demand()) return Invalid("a notebook's kernel runs on one node");
+  if (spec.has_terminal()) {
+    return Invalid(
+        "a job with a terminal runs on one node; use `exec -it --rank R` to reach a rank");
+  }
+  // Each node would train by itself, and all would write over each other's files.
+  static const LazyRE2 kAlone = {
+      R"((?:torchrun|torch\.distributed\.run)(?: +-\S+(?: +[^-\s][^.\s]*)?)*? +(--standalone|--nnodes[= ]1(?: |$)))"};
+  if (std::string flag; RE2::PartialMatch(absl::StrJoin(spec.command(), " "), *kAlone, &flag)) {
+    return Invalid("torchrun's ", absl::StripAsciiWhitespace(flag), " keeps the job's ",
+                   spec.nodes(), " nodes from working together; leave it out");
+  }
+  return absl::OkStatus();
+}
+
 absl::Status CheckPolicies(const v1::JobSpec& spec) {
   constexpr int kMost = 1 << 30;
   RETURN_IF_ERROR(CheckRange("the number of CPUs", spec.cpus(), 0, kMost));
@@ -200,6 +223,7 @@ absl::Status CheckPackages(const v1::Packages& packages) {
 void FillDefaults(v1::JobSpec& spec) {
   const scheduler::Request defaults;
   if (!spec.has_umask()) spec.set_umask(022);
+  if (spec.nodes() == 1) spec.clear_nodes();
   for (v1::MemoryRequest& memory : *spec.mutable_memory()) {
     if (memory.preferred_bytes() == 0) memory.set_preferred_bytes(memory.minimum_bytes());
   }
@@ -249,7 +273,7 @@ scheduler::GpuRequest ToGpuRequest(const v1::JobSpec& spec) {
   for (const v1::DeviceKind kind : {v1::DEVICE_KIND_CUDA, v1::DEVICE_KIND_HIP}) {
     const std::optional<scheduler::Cap> cap = CapOf(spec, kind);
     // The trainer has a plan for just those kinds that it has a backend for.
-    if ((any_kind || gpu.kind() == kind) && (cap || !spec.built_in())) {
+    if ((any_kind || gpu.kind() == kind) && (cap || !spec.built_in() || spec.unplanned())) {
       request.kinds[static_cast<scheduler::DeviceKind>(kind)] = cap;
     }
   }
@@ -274,6 +298,7 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec) {
   RETURN_IF_ERROR(CheckFolders(spec));
   RETURN_IF_ERROR(CheckMemory(spec));
   RETURN_IF_ERROR(CheckGpus(spec));
+  RETURN_IF_ERROR(CheckNodes(spec));
   RETURN_IF_ERROR(CheckPolicies(spec));
   RETURN_IF_ERROR(CheckPackages(spec.packages()));
   if (!spec.notify().empty()) RETURN_IF_ERROR(ParseWebAddress(spec.notify()).status());
@@ -288,6 +313,7 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec) {
 }
 
 void DropPlannedMemory(v1::JobSpec& spec) {
+  spec.clear_unplanned();
   auto& memory = *spec.mutable_memory();
   memory.erase(std::remove_if(memory.begin(), memory.end(),
                               [](const auto& request) { return request.planned(); }),
@@ -409,7 +435,9 @@ scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::st
       .preemptible = spec.preemptible(),
       .interactive = spec.has_terminal(),
       .group = static_cast<int64_t>(ParseGroupId(spec.run().group()).value_or(GroupId{0})),
-      .max_parallel = spec.run().max_parallel()};
+      .max_parallel = spec.run().max_parallel(),
+      .nodes = std::max(1, spec.nodes()),
+      .unplanned = spec.unplanned()};
   for (const std::string& text : AwaitedJobs(spec)) {
     if (const absl::StatusOr<JobId> id = ParseJobId(text); id.ok()) request.after.push_back(*id);
   }

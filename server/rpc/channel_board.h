@@ -24,11 +24,13 @@ class ChannelBoard {
     return waiting_.erase({attempt, channel}) > 0;
   }
 
-  std::vector<v1::TargetedChannel> WaitingFor(AttemptId attempt) const {
+  std::vector<v1::TargetedChannel> WaitingFor(WorkerId worker) const {
+    const AttemptId attempt = worker.attempt;
     const absl::MutexLock lock(mutex_);
     std::vector<v1::TargetedChannel> channels;
     for (auto at = waiting_.lower_bound({attempt, 0});
          at != waiting_.end() && at->first.first == attempt; ++at) {
+      if (at->second.rank() != worker.rank) continue;
       channels.emplace_back().set_channel(at->first.second);
       *channels.back().mutable_target() = at->second;
     }

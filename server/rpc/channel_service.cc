@@ -142,8 +142,8 @@ class ClientEnd final : public ClientReactor, public StreamHub::Stream {
       if (finished_ || worker_ != nullptr) return;
       wanted = wanted_;
     }
-    const absl::StatusOr<int> live =
-        backend().coordinator->Wake(wanted, request_.target().has_exec());
+    const absl::StatusOr<int> live = backend().coordinator->Wake({wanted, request_.target().rank()},
+                                                                 request_.target().has_exec());
     const absl::MutexLock lock(exchange_.mutex);
     if (finished_ || worker_ != nullptr) return;
     if (!live.ok()) return End(live.status());

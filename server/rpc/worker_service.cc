@@ -37,13 +37,11 @@ class Attendant final : public HubReactor<AttendReactor, v1::AttendResponse> {
   absl::StatusOr<std::optional<v1::AttendResponse>> Produce() override {
     ASSIGN_OR_RETURN(v1::AttendResponse orders, coordinator_->Orders(worker_));
     history_.SetBudgets(orders);
-    if (worker_.rank == 0) {
-      for (v1::TargetedChannel& waiting : channels_->WaitingFor(worker_.attempt)) {
-        if (waiting.target().kind_case() == v1::ChannelTarget::KIND_NOT_SET) {
-          orders.add_channels(waiting.channel());
-        } else {
-          *orders.add_targeted() = std::move(waiting);
-        }
+    for (v1::TargetedChannel& waiting : channels_->WaitingFor(worker_)) {
+      if (waiting.target().kind_case() == v1::ChannelTarget::KIND_NOT_SET) {
+        orders.add_channels(waiting.channel());
+      } else {
+        *orders.add_targeted() = std::move(waiting);
       }
     }
     const std::string bytes = orders.SerializeAsString();
@@ -70,7 +68,7 @@ class WorkerService final
                             v1::ClaimAttemptResponse* response) override {
     return Serve(context, [&](const Caller&, WorkerId worker) -> absl::Status {
       if (request->claimant().empty()) return absl::InvalidArgumentError("the claimant is empty");
-      ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(worker, request->claimant()));
+      ASSIGN_OR_RETURN(*response, backend_.coordinator->Claim(worker, *request));
       response->set_max_log_bytes(backend_.info.limits().max_log_bytes());
       response->set_max_kept_bytes(backend_.max_kept);
       response->set_max_cache_bytes(backend_.max_cache);

@@ -13,6 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/rpc/json.h"
+#include "base/rpc/ranks.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "server/jobs/groups.h"
@@ -37,12 +38,16 @@ absl::Status NoSuchPage() { return absl::NotFoundError("there is no such page");
 void ShortenToRow(v1::Job& job) {
   v1::JobSpec spec;
   spec.set_priority(job.spec().priority());
+  spec.set_nodes(job.spec().nodes());
   if (job.spec().has_run()) spec.mutable_run()->set_group(job.spec().run().group());
   spec.add_command(Printable(absl::StrJoin(job.spec().command(), " "), kMaxCommandBytes));
   *job.mutable_spec() = std::move(spec);
   job.clear_results();
   job.mutable_attempts()->DeleteSubrange(0, std::max(0, job.attempts_size() - kAttemptsInRow));
-  for (v1::Attempt& attempt : *job.mutable_attempts()) attempt.clear_evidence();
+  for (v1::Attempt& attempt : *job.mutable_attempts()) {
+    attempt.clear_evidence();
+    attempt.clear_ranks();
+  }
 }
 
 std::string Rows(const Backend& backend, const Principal& principal, const std::vector<JobId>& ids,
@@ -138,23 +143,23 @@ absl::StatusOr<Response> WindowResponse(const absl::StatusOr<LogWindow>& window)
                                    absl::StrJoin(window->chunks, ",", format), "]}"));
 }
 
-absl::StatusOr<Response> PartOfAttempt(const Backend& backend, AttemptId attempt,
-                                       std::string_view part, const Request& request) {
+absl::StatusOr<Response> PartOfWorker(const Backend& backend, WorkerId worker,
+                                      std::string_view part, const Request& request) {
   ASSIGN_OR_RETURN(const Bytes from, Offset(request, "from", 0));
   ASSIGN_OR_RETURN(const Bytes to, Offset(request, "to", std::numeric_limits<Bytes>::max()));
   if (part == "memory") {
     ASSIGN_OR_RETURN(std::string lines,
-                     ReadMemoryHistory(MemoryHistoryFile(backend.layout, {attempt}), from));
+                     ReadMemoryHistory(MemoryHistoryFile(backend.layout, worker), from));
     return Response{.body = std::move(lines)};
   }
   if (part == "metrics" || part == "observed") {
-    return WindowResponse(ReadLogFrom(*backend.logs, attempt, from,
+    return WindowResponse(ReadLogFrom(*backend.logs, worker, from,
                                       part == "metrics" ? LogPart::kMetrics : LogPart::kObserved));
   }
   if (part != "log") return NoSuchPage();
   return WindowResponse(request.query.contains("from")
-                            ? ReadLogFrom(*backend.logs, attempt, from, LogPart::kText)
-                            : ReadLogUpTo(*backend.logs, attempt, to));
+                            ? ReadLogFrom(*backend.logs, worker, from, LogPart::kText)
+                            : ReadLogUpTo(*backend.logs, worker, to));
 }
 
 }  // namespace
@@ -170,11 +175,13 @@ absl::StatusOr<Response> AnswerApi(const Backend& backend, const JobTally& tally
   if (words[0] != "jobs" || (words.size() != 2 && words.size() != 4)) return NoSuchPage();
   ASSIGN_OR_RETURN(const v1::Job job, ViewJob(backend, principal, words[1]));
   if (words.size() == 2) return JsonResponse(ToJson(job));
-  const std::optional<AttemptId> attempt = ParseAttemptId(absl::StrCat(job.id(), ".", words[2]));
-  if (!attempt || attempt->number < 1 || attempt->number > job.attempts_size()) {
+  // Such as "2", or "2.r3" for one rank.
+  const std::optional<WorkerId> worker = ParseWorkerId(absl::StrCat(job.id(), ".", words[2]));
+  if (!worker || worker->attempt.number < 1 || worker->attempt.number > job.attempts_size()) {
     return absl::NotFoundError(absl::StrCat("job ", job.id(), " has no such attempt"));
   }
-  return PartOfAttempt(backend, *attempt, words[3], request);
+  RETURN_IF_ERROR(CheckRank(job, worker->rank));
+  return PartOfWorker(backend, *worker, words[3], request);
 }
 
 }  // namespace trainshed::server::web

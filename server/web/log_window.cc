@@ -34,12 +34,12 @@ Bytes Extend(LogWindow& window, std::string_view bytes, LogPart part) {
 
 }  // namespace
 
-absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, Bytes start,
+absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, WorkerId worker, Bytes start,
                                       LogPart part) {
-  LogWindow window{.start = start, .end = start, .size = logs.Size({attempt})};
+  LogWindow window{.start = start, .end = start, .size = logs.Size(worker)};
   while (true) {
     const Bytes before = window.end;
-    ASSIGN_OR_RETURN(const std::string bytes, logs.Read({attempt}, before, kReadSize));
+    ASSIGN_OR_RETURN(const std::string bytes, logs.Read(worker, before, kReadSize));
     Extend(window, bytes, part);
     if (part == LogPart::kText || window.end == before || window.end - start >= kMetricsSearch ||
         (!window.chunks.empty() && std::ssize(window.chunks[0].data) >= kMetricsReturned)) {
@@ -48,11 +48,11 @@ absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, B
   }
 }
 
-absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, AttemptId attempt, Bytes end) {
-  LogWindow window{.size = logs.Size({attempt})};
+absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, WorkerId worker, Bytes end) {
+  LogWindow window{.size = logs.Size(worker)};
   end = std::min(end, window.size);
   window.end = std::max<Bytes>(0, end - kReadSize);
-  ASSIGN_OR_RETURN(const std::string bytes, logs.Read({attempt}, window.end, end - window.end));
+  ASSIGN_OR_RETURN(const std::string bytes, logs.Read(worker, window.end, end - window.end));
   window.start = Extend(window, bytes, LogPart::kText);
   return window;
 }

@@ -1,4 +1,4 @@
-// Reads pieces of an attempt's log from any place in it, so that a page need not start at the top.
+// Reads pieces of a worker's log from any place in it, so that a page need not start at the top.
 #pragma once
 
 #include <string>
@@ -28,9 +28,9 @@ struct LogWindow {
 enum class LogPart { kText, kMetrics, kObserved };
 
 // Each reads a bounded amount, and passes over what is damaged.
-absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, AttemptId attempt, Bytes start,
+absl::StatusOr<LogWindow> ReadLogFrom(const LogStore& logs, WorkerId worker, Bytes start,
                                       LogPart part);
 // Text. An `end` past the log's size means its end.
-absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, AttemptId attempt, Bytes end);
+absl::StatusOr<LogWindow> ReadLogUpTo(const LogStore& logs, WorkerId worker, Bytes end);
 
 }  // namespace trainshed::server::web

@@ -20,12 +20,8 @@ class ManifestTest : public testing::Test {
                        .server = "abc",
                        .user = 1000,
                        .group = 1000};
-  PodPlan plan_{.name = "trainshed-7-2-00",
-                .job = "7",
-                .attempt = 2,
-                .owner = "alice",
-                .memory = GiB(1),
-                .assignment = "credential"};
+  PodPlan plan_{
+      .name = "trainshed-7-2-00", .job = "7", .attempt = 2, .owner = "alice", .memory = GiB(1)};
 };
 
 TEST_F(ManifestTest, KubernetesNeverRetriesAndOnlyTheSecretHasTheCredential) {
@@ -36,7 +32,7 @@ TEST_F(ManifestTest, KubernetesNeverRetriesAndOnlyTheSecretHasTheCredential) {
   EXPECT_EQ(Pod()["automountServiceAccountToken"], false);
   EXPECT_EQ(Limits(), Json({{"memory", "1152Mi"}}));
   EXPECT_THAT(job.dump(), Not(testing::ContainsRegex("credential|Y3JlZGVudGlhbA")));
-  const Json secret = SecretManifest(blueprint_, plan_, "uid-1");
+  const Json secret = SecretManifest(blueprint_, plan_, {"credential"}, "uid-1");
   EXPECT_EQ(Text(secret, "data.assignment"), "Y3JlZGVudGlhbA==");
   EXPECT_EQ(secret["metadata"]["ownerReferences"][0]["uid"], "uid-1");
 }

@@ -48,18 +48,3 @@ def in_pool(pool, spec=None, **jobs):
     """Chart values for jobs that run only on the nodes with that `pool` label."""
     template = {"spec": {"nodeSelector": {"pool": pool}} | (spec or {})}
     return {"jobs": {"memory": "256Mi", "podTemplate": template} | jobs}
-
-
-def server_flags(shed, port, ca, token):
-    """For a server outside any pod, which can then find no API but the test's own on `port`."""
-    shed.env = {name: value for name, value in shed.env.items() if "KUBERNETES" not in name}
-    return [
-        "--executor=kubernetes",
-        "--listen=127.0.0.1:0",
-        "--kube-worker-image=worker",
-        "--kube-claim=jobs",
-        "--kube-namespace=test",
-        f"--kube-api=https://127.0.0.1:{port}",
-        f"--kube-ca={ca}",
-        f"--kube-token={token}",
-    ]

@@ -3,7 +3,8 @@
 import socket
 
 import pytest
-from pods import server_flags, waits_for
+from cluster.scripted_api import server_flags
+from pods import waits_for
 
 from harness import causes
 

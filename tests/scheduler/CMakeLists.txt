@@ -5,7 +5,7 @@ trainshed_test(scheduler_test
   DEPS scheduler_pools trace_replay absl::overload)
 
 trainshed_test(simulation_test
-  SOURCES simulation/attempts.cc simulation/checker.cc simulation/simulation.cc
-          simulation/simulation_test.cc
+  SOURCES simulation/attempts.cc simulation/checker.cc simulation/gang_simulation_test.cc
+          simulation/simulation.cc simulation/simulation_test.cc
   DEPS scheduler_pools absl::overload)
 target_compile_options(simulation_test PRIVATE -O1)

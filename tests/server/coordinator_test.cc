@@ -7,6 +7,7 @@
 
 #include "absl/time/clock.h"
 #include "gmock/gmock.h"
+#include "scheduler/cluster/cluster_pool.h"
 #include "scheduler/host/host_pool.h"
 #include "server/jobs/spec.h"
 #include "server/users/credentials.h"
@@ -91,7 +92,9 @@ class CoordinatorTest : public ScratchFolderTest {
     coordinator_.reset();
     store_.reset();
     store_ = Store::Open({root_}, "owner").value();
-    const scheduler::PoolMaker pool = scheduler::HostPoolOf({.total = TotalHostMemory().value()});
+    const scheduler::PoolMaker pool =
+        nodes_ == 1 ? scheduler::HostPoolOf({.total = TotalHostMemory().value()})
+                    : scheduler::ClusterPoolOf({.first_memory = GiB(1), .max_memory = GiB(1)});
     coordinator_ = Coordinator::Recover({store_.get(), &reserve_, &executor_, &probe_, gpus_.get()},
                                         {[](JobId) {}, [](const JobRecord&) {}, [] {}},
                                         {.max_running = 1}, pool, 10)
@@ -101,6 +104,7 @@ class CoordinatorTest : public ScratchFolderTest {
   absl::StatusOr<v1::Job> Submit(absl::Time deadline = absl::InfiniteFuture()) {
     v1::JobSpec spec;
     spec.add_command("true");
+    spec.set_nodes(nodes_);
     v1::MemoryRequest& memory = *spec.add_memory();
     memory.set_kind(v1::DEVICE_KIND_HOST);
     memory.set_minimum_bytes(MiB(1));
@@ -120,21 +124,28 @@ class CoordinatorTest : public ScratchFolderTest {
     coordinator_->ReportUsage(worker, usage);
   }
 
-  // No pool makes such an attempt, so its record is written by hand.
+  absl::StatusOr<v1::ClaimAttemptResponse> Claim(WorkerId worker, const std::string& claimant) {
+    v1::ClaimAttemptRequest request;
+    request.set_claimant(claimant);
+    return coordinator_->Claim(worker, request);
+  }
+
   void StartWithTwoWorkers() {
-    ASSERT_TRUE(Submit().ok());
-    coordinator_.reset();
-    JobRecord record = store_->GetJob(JobId{1}).value();
-    record.mutable_live()->add_workers()->set_phase(v1::PHASE_PREPARING);
-    Store::Batch batch;
-    batch.UpdateJob(record);
-    ASSERT_TRUE(store_->Commit(batch).ok());
-    executor_.TakeCalls();
+    nodes_ = 2;
     Restart();
+    ASSERT_TRUE(Submit().ok());
+  }
+
+  void ReportReady(WorkerId worker) {
+    v1::AttendRequest usage;
+    usage.mutable_gang()->set_ready(true);
+    usage.mutable_gang()->mutable_meeting_point()->set_port(100 + worker.rank);
+    coordinator_->ReportUsage(worker, usage);
   }
 
   v1::Job Get(int64_t id) { return coordinator_->Get(JobId{id}).value(); }
 
+  int nodes_ = 1;
   DiskReserve reserve_{root_ / "reserve"};
   HostProbe probe_{[](pid_t) { return false; }};
   NotingExecutor executor_;
@@ -153,10 +164,10 @@ TEST_F(CoordinatorTest, ACallPastItsDeadlineChangesNothing) {
 
 TEST_F(CoordinatorTest, OneClaimantKeepsTheAttemptAcrossARestart) {
   ASSERT_TRUE(Submit().ok());
-  EXPECT_TRUE(coordinator_->Claim(kFirst, "one")->granted());
+  EXPECT_TRUE(Claim(kFirst, "one")->granted());
   Restart();
-  EXPECT_FALSE(coordinator_->Claim(kFirst, "other")->granted());
-  EXPECT_TRUE(coordinator_->Claim(kFirst, "one")->granted());
+  EXPECT_FALSE(Claim(kFirst, "other")->granted());
+  EXPECT_TRUE(Claim(kFirst, "one")->granted());
 }
 
 TEST_F(CoordinatorTest, ARetryWaitsUntilTheOldWorkerIsProvenGone) {
@@ -202,19 +213,48 @@ TEST_F(CoordinatorTest, ThePhaseIsThatOfTheLastWorkerAndIsStored) {
 TEST_F(CoordinatorTest, AWorkerThatFailsStopsTheOthersAndGivesTheAttemptItsCause) {
   StartWithTwoWorkers();
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1", "start 1.1.r1"));
-  EXPECT_TRUE(coordinator_->Claim(kFirst, "one")->granted());
-  EXPECT_EQ(coordinator_->Claim(kSecondRank, "other")->rank(), 1);
+  EXPECT_TRUE(Claim(kFirst, "one")->granted());
+  EXPECT_EQ(Claim(kSecondRank, "other")->rank(), 1);
   ASSERT_TRUE(Report(v1::CAUSE_NATIVE_CRASH, kSecondRank).ok());
   coordinator_->OnEnded(kSecondRank, {});
   Restart();
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("start 1.1"));
-  EXPECT_EQ(coordinator_->Orders(kFirst)->stop().reason(), "its worker of rank 1 failed");
-  EXPECT_EQ(Get(1).wait_reason(), "stopping: its worker of rank 1 failed");
+  EXPECT_EQ(coordinator_->Orders(kFirst)->stop().reason(), "one of its ranks has ended");
+  EXPECT_EQ(Get(1).wait_reason(), "stopping: one of its ranks has ended");
 
   ASSERT_TRUE(Report(v1::CAUSE_CANCELLED, kFirst, /*obeyed_stop=*/true).ok());
   coordinator_->OnEnded(kFirst, {});
   EXPECT_EQ(Get(1).attempts(0).cause(), v1::CAUSE_NATIVE_CRASH);
   EXPECT_THAT(executor_.TakeCalls(), ElementsAre("release 1.1", "release 1.1.r1", "start 1.2"));
+}
+
+TEST_F(CoordinatorTest, AGangStartsOnlyOnceAllAreReadyEvenAcrossARestart) {
+  StartWithTwoWorkers();
+  ReportReady(kFirst);
+  Restart();
+  EXPECT_EQ(coordinator_->Orders(kSecondRank)->gang().meeting_point().port(), 100);
+  EXPECT_FALSE(coordinator_->Orders(kFirst)->gang().start());
+  ReportReady(kSecondRank);
+  EXPECT_TRUE(coordinator_->Orders(kFirst)->gang().start());
+  EXPECT_EQ(coordinator_->Orders(kFirst)->gang().meeting_point().port(), 100);
+}
+
+TEST_F(CoordinatorTest, AGangThatIsStoppingNeverStarts) {
+  StartWithTwoWorkers();
+  ReportReady(kFirst);
+  ASSERT_TRUE(coordinator_->Cancel({JobId{1}}, false, absl::InfiniteFuture()).ok());
+  ReportReady(kSecondRank);
+  EXPECT_FALSE(coordinator_->Orders(kFirst)->gang().start());
+}
+
+TEST_F(CoordinatorTest, APodThatWasMadeForAnEarlierStartIsRefused) {
+  StartWithTwoWorkers();
+  v1::ClaimAttemptRequest request;
+  request.set_claimant("late");
+  *request.mutable_start_time() = Get(1).attempts(0).start_time();
+  EXPECT_TRUE(coordinator_->Claim(kFirst, request).ok());
+  request.mutable_start_time()->set_seconds(request.start_time().seconds() - 1);
+  EXPECT_TRUE(absl::IsPermissionDenied(coordinator_->Claim(kSecondRank, request).status()));
 }
 
 TEST(WorkerCredentialsTest, EachRankHasItsOwnAndRankZeroHasTheAttempts) {

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "worker/diagnosis/gpu_memory.h"
 #include "worker/diagnosis/quoter.h"
+#include "worker/diagnosis/rank_reader.h"
 #include "worker/diagnosis/ranking.h"
 #include "worker/diagnosis/verdict.h"
 #include "worker/diagnosis/wording.h"
@@ -51,17 +52,15 @@ class Inquiry {
   Verdict Judge() const {
     if (std::optional<Verdict> verdict = FromIntervention()) return *std::move(verdict);
     if (std::optional<Verdict> verdict = FromFreeSpace()) return *std::move(verdict);
-    if (ranking_.exception_wins) return FromException(*ranking_.exception);
-    if (const RuleMatch* match = DecidingMatch()) {
-      const RuleMatch* omen = OmenBehind(ranking_, *match);
-      return FromMatch(omen != nullptr ? *omen : *match);
-    }
-    // A program that does not check an allocation crashes, and one that does may say nothing known.
-    if (ending_.gpu && (!signal_ || IsCrashSignal(*signal_))) {
-      if (std::optional<Verdict> verdict = FromLastRefusal(*ending_.gpu))
-        return *std::move(verdict);
-    }
-    return signal_ ? FromSignal(*signal_) : FromExitCode();
+    Verdict verdict = FromOutput();
+    if (!verdict.rank) verdict.rank = RankThatDied(verdict.cause);
+    return verdict;
+  }
+
+  // Whether the output by itself shows that the job was failing.
+  bool ShowsFailure() const {
+    return ranking_.exception_wins ? !ranking_.exception->location.empty()
+                                   : BestRank() >= Rank::kSymptom;
   }
 
   std::vector<std::string> Evidence(Cause cause) const {
@@ -99,6 +98,34 @@ class Inquiry {
   }
 
  private:
+  Verdict FromOutput() const {
+    if (ranking_.exception_wins) return FromException(*ranking_.exception);
+    if (const RuleMatch* match = DecidingMatch()) {
+      const RuleMatch* omen = OmenBehind(ranking_, *match);
+      return FromMatch(omen != nullptr ? *omen : *match);
+    }
+    // A program that does not check an allocation crashes, and one that does may say nothing known.
+    if (ending_.gpu && (!signal_ || IsCrashSignal(*signal_))) {
+      if (std::optional<Verdict> verdict = FromLastRefusal(*ending_.gpu))
+        return *std::move(verdict);
+    }
+    return signal_ ? FromSignal(*signal_) : FromExitCode();
+  }
+
+  // torchrun calls the first that it noticed the root cause, and that may be one which only lost
+  // contact. One that a signal has ended did not.
+  std::optional<int> RankThatDied(Cause cause) const {
+    const int first = ending_.first_rank.value_or(0);
+    if (output_.ranks.command_is_a_rank && signal_ && IsCrashSignal(*signal_)) return first;
+    const std::vector<RankDeath>& deaths = output_.ranks.deaths;
+    auto death = std::ranges::find_if(deaths, &RankDeath::by_signal);
+    if (death == deaths.end() && deaths.size() == 1 && cause != Cause::kCollectiveFailure) {
+      death = deaths.begin();
+    }
+    if (death == deaths.end()) return std::nullopt;
+    return death->rank + (death->is_local ? first : 0);
+  }
+
   Rank BestRank() const {
     return ranking_.matches.empty() ? Rank::kNoise : RankOf(*ranking_.matches.front());
   }
@@ -148,14 +175,7 @@ class Inquiry {
       case Intervention::kSystemOom:
         return MachineOutOfMemory();
       case Intervention::kHang:
-        return Verdict{
-            .cause = Cause::kHang,
-            .summary = absl::StrCat("The job hung, with no output, metric or checkpoint for ",
-                                    trainshed::FormatDuration(ending_.limit),
-                                    ending_.stuck.who.empty()
-                                        ? ""
-                                        : absl::StrCat(": ", ending_.stuck.who, " is stuck")),
-            .location = HungLocation()};
+        return Hung();
       case Intervention::kTimeout:
         return Verdict{Cause::kTimeout, absl::StrCat("The job reached its time limit of ",
                                                      trainshed::FormatDuration(ending_.limit))};
@@ -163,6 +183,17 @@ class Inquiry {
         return Verdict{Cause::kCancelled, "The job was stopped on request"};
     }
     return std::nullopt;
+  }
+
+  Verdict Hung() const {
+    const Stuck& stuck = ending_.stuck;
+    // On one of several nodes, the process that stands out may only be waiting for another node.
+    const bool names_it = !stuck.who.empty() && (!ending_.first_rank || stuck.loads_batches);
+    return {.cause = Cause::kHang,
+            .summary = absl::StrCat("The job hung, with no output, metric or checkpoint for ",
+                                    trainshed::FormatDuration(ending_.limit),
+                                    names_it ? absl::StrCat(": ", stuck.who, " is stuck") : ""),
+            .location = HungLocation()};
   }
 
   Verdict OverBudget() const {
@@ -259,7 +290,9 @@ class Inquiry {
     }
     Verdict verdict = {.cause = match.rule->cause,
                        .summary = Expand(match.rule->summary, facts),
-                       .advice = Expand(match.rule->advice, facts)};
+                       .advice = Expand(match.rule->advice, facts),
+                       .time = match.position.time};
+    if (verdict.cause != Cause::kCollectiveFailure) verdict.rank = RankInLabel(match.text);
     // Where a kill from outside lands is chance.
     if (verdict.cause != Cause::kKilled) {
       verdict.location = LocationNear(output_, match.position.line);
@@ -284,8 +317,15 @@ class Inquiry {
       }
     }
     if (location.empty()) location = LocationNear(output_, exception.position.line);
-    return {Cause::kUserError, absl::StrCat("The job raised ", FirstSentence(exception.text)),
-            location};
+    // Several ranks may raise the same.
+    const PythonException& first =
+        *std::ranges::find(output_.exceptions, exception.text, &PythonException::text);
+    const PythonException& raised = first.rank ? first : exception;
+    return {.cause = Cause::kUserError,
+            .summary = absl::StrCat("The job raised ", FirstSentence(exception.text)),
+            .location = location,
+            .rank = raised.rank,
+            .time = raised.position.time};
   }
 
   Verdict FromSignal(int signal) const {
@@ -362,14 +402,31 @@ Diagnosis Diagnose(const Ending& ending, const OutputFindings& output) {
 
   const Inquiry inquiry(ending, output);
   const Verdict verdict = inquiry.Judge();
+  const std::string rank =
+      verdict.rank && !ending.first_rank ? absl::StrCat(", in rank ", *verdict.rank) : "";
   return {
       .cause = verdict.cause,
-      .summary = absl::StrCat(verdict.summary, verdict.location.empty() ? "" : ", at ",
+      .summary = absl::StrCat(verdict.summary, rank, verdict.location.empty() ? "" : ", at ",
                               verdict.location, "."),
       .advice = verdict.advice.empty() ? std::string(UsualAdvice(verdict.cause)) : verdict.advice,
       .evidence = inquiry.Evidence(verdict.cause),
       .signature = Signature(verdict),
-      .needed_gpu = verdict.needed_gpu.value_or(ending.gpu ? RecentlyRefused(*ending.gpu) : 0)};
+      .needed_gpu = verdict.needed_gpu.value_or(ending.gpu ? RecentlyRefused(*ending.gpu) : 0),
+      .rank = verdict.rank,
+      .time = verdict.time};
+}
+
+std::optional<Diagnosis> DiagnoseCutShort(Ending ending, const OutputFindings& output,
+                                          absl::Time since) {
+  ending.intervention = Intervention::kNone;
+  ending.signal.reset();
+  ending.exit_code = 1;
+  if (!Inquiry(ending, output).ShowsFailure()) return std::nullopt;
+  Diagnosis diagnosis = Diagnose(ending, output);
+  if (diagnosis.time <= since) return std::nullopt;
+  // The last piece of evidence has that exit status, which is made up.
+  diagnosis.evidence.back() = "it was stopped before it had exited, as another rank had ended";
+  return diagnosis;
 }
 
 }  // namespace trainshed::worker

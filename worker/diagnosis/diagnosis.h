@@ -66,6 +66,8 @@ struct Ending {
   std::optional<Bytes> free_disk;
   std::optional<Bytes> free_shm;
   std::optional<GpuEnding> gpu;
+  // For one of several nodes: the rank of its first process. The server then names the rank.
+  std::optional<int> first_rank;
 };
 
 // All of its text is printable: one line of valid UTF-8 each.
@@ -83,8 +85,17 @@ struct Diagnosis {
   Bytes needed_gpu = 0;
   // After a success: why it may not be one, in a sentence. Usually empty.
   std::string warning;
+  // The process that failed, if the job has several ranks and it is known which.
+  std::optional<int> rank;
+  // When the line was read that the cause rests on, if there is one.
+  std::optional<absl::Time> time;
 };
 
 Diagnosis Diagnose(const Ending& ending, const OutputFindings& output);
+
+// For a job that was stopped: the failure that it was about to exit with, if its output has shown
+// one after `since`.
+std::optional<Diagnosis> DiagnoseCutShort(Ending ending, const OutputFindings& output,
+                                          absl::Time since);
 
 }  // namespace trainshed::worker

@@ -5,9 +5,11 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
+#include "absl/time/time.h"
 #include "worker/diagnosis/rules.h"
 
 namespace trainshed::worker {
@@ -21,6 +23,8 @@ struct Position {
   int64_t line = 0;
   // Lines that report a training step. Only the first kStepsToOutlive after a finding count.
   int64_t steps = 0;
+  // When the worker read it.
+  absl::Time time;
 };
 
 // What a rule's groups captured, by name.
@@ -52,6 +56,8 @@ struct PythonException {
   int64_t chain_start = 0;
   // The next exception was raised from this one, or while handling it.
   bool chained = false;
+  // The rank that its lines are labelled with.
+  std::optional<int> rank;
 };
 
 // The stacks of one process, as faulthandler prints them after a fatal signal.
@@ -62,12 +68,27 @@ struct StackDump {
   bool helper = false;
 };
 
+// A process that its launcher has not ended itself.
+struct RankDeath {
+  int rank = 0;
+  // The number counts only the ranks of this node.
+  bool is_local = false;
+  bool by_signal = false;
+};
+
+struct LauncherReport {
+  std::vector<RankDeath> deaths;
+  // As under Lightning, where the first rank starts the others.
+  bool command_is_a_rank = false;
+};
+
 struct OutputFindings {
   // In the order of AllRules().
   std::vector<RuleMatch> matches;
   // The latest few of each, oldest first.
   std::vector<PythonException> exceptions;
   std::vector<StackDump> dumps;
+  LauncherReport ranks;
   // The last line that has words and is not noise, from stderr unless stdout went on well past it.
   std::string last_words;
   // Where the last such line of either stream is.

@@ -5,11 +5,13 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
+#include "absl/time/clock.h"
 #include "re2/re2.h"
 #include "worker/diagnosis/line_splitter.h"
 #include "worker/diagnosis/pattern_set.h"
 #include "worker/diagnosis/python_reader.h"
 #include "worker/diagnosis/quoter.h"
+#include "worker/diagnosis/rank_reader.h"
 #include "worker/diagnosis/rules.h"
 
 namespace trainshed::worker {
@@ -59,12 +61,13 @@ size_t ClauseStart(std::string_view line, size_t position) {
   return position;
 }
 
-// The rules' patterns, then the one that wakes a PythonReader.
+// The rules' patterns, then those that wake a PythonReader and a RankReader.
 std::vector<std::string_view> Patterns(const std::vector<const Rule*>& rules) {
   std::vector<std::string_view> patterns;
-  patterns.reserve(rules.size() + 1);
+  patterns.reserve(rules.size() + 2);
   for (const Rule* rule : rules) patterns.push_back(rule->pattern);
   patterns.push_back(PythonReader::kOpening);
+  patterns.push_back(RankReader::kLines);
   return patterns;
 }
 
@@ -77,6 +80,7 @@ class OutputScanner::State {
 
   void Feed(LogStream which, std::string_view bytes) {
     Stream& stream = which == LogStream::kStdout ? stdout_ : stderr_;
+    now_.time = absl::Now();
     stream.splitter.Feed(bytes, [&](const Line& line) { Scan(line, stream); });
   }
 
@@ -95,6 +99,7 @@ class OutputScanner::State {
     findings.last_words = quoter_.Quote(last, last.text);
     findings.last_words_line = std::max(stdout_.last_words_line, stderr_.last_words_line);
     findings.end = now_;
+    findings.ranks = ranks_.findings();
     return findings;
   }
 
@@ -122,6 +127,10 @@ class OutputScanner::State {
     }
     ++now_.line;
     std::span<const size_t> matches = patterns_->Match(line.text);
+    if (!matches.empty() && matches.back() == rules_.size() + 1) {
+      ranks_.Read(line.text);
+      matches = matches.first(matches.size() - 1);
+    }
     const bool opens_python = !matches.empty() && matches.back() == rules_.size();
     if (opens_python) matches = matches.first(matches.size() - 1);
 
@@ -191,6 +200,7 @@ class OutputScanner::State {
   const Quoter quoter_;
   Stream stdout_{PythonReader(&quoter_)};
   Stream stderr_{PythonReader(&quoter_)};
+  RankReader ranks_;
   // These three are filled at the first line, and share their indices.
   std::vector<const Rule*> rules_;
   std::vector<Sighting> sightings_;

@@ -10,6 +10,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "re2/re2.h"
+#include "worker/diagnosis/rank_reader.h"
 
 namespace trainshed::worker {
 namespace {
@@ -203,7 +204,8 @@ bool PythonReader::ReadException(const Line& line, std::string_view text, Positi
                      .last_line = now.line,
                      .chain_start = chain_start != 0 ? chain_start
                                     : has_frames     ? speaker.start
-                                                     : now.line});
+                                                     : now.line,
+                     .rank = RankInLabel(line.text)});
   speaker.exception_line = now.line;
   speaker.wants_detail =
       text.ends_with(':') || absl::StrContains(text, "Exception encountered when calling");

@@ -103,7 +103,8 @@ Stuck FindStuck(const std::vector<PythonProcess>& processes) {
   const auto first = std::ranges::find_if(
       processes, [](const PythonProcess& process) { return !LocationOf(process).empty(); });
   if (who.empty() && &odd != std::to_address(first)) who = absl::StrCat("process ", odd.pid);
-  return {stands_out && processes.size() > 1 ? who : "", LocationOf(odd)};
+  return {stands_out && processes.size() > 1 ? who : "", LocationOf(odd), odd.rank,
+          odd.loader_worker.has_value(), static_cast<int>(suspicion)};
 }
 
 }  // namespace trainshed::worker

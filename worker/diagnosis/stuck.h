@@ -40,6 +40,11 @@ struct Stuck {
   std::string who;
   // The deepest line of the user's own code. May be empty.
   std::string location;
+  // The rest is about the same process, for comparing it with those of other nodes.
+  std::optional<int> rank;
+  bool loads_batches = false;
+  // As in trainshed.v1.Standstill.
+  int suspicion = 0;
 };
 
 // `processes` has parents before their children.

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 
+#include "absl/time/time.h"
 #include "base/cause.h"
 #include "base/units.h"
 
@@ -20,6 +21,9 @@ struct Verdict {
   std::optional<std::string> identity;
   // As in Diagnosis, where the output says more than the guard.
   std::optional<Bytes> needed_gpu;
+  // These two are as in Diagnosis.
+  std::optional<int> rank;
+  std::optional<absl::Time> time;
 };
 
 }  // namespace trainshed::worker

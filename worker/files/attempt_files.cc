@@ -58,6 +58,18 @@ absl::Status AttemptFiles::Prepare(const BlobClient& blobs, Chore& chore) {
   return BeginTrace(areas);
 }
 
+absl::Status AttemptFiles::PrepareToFollow() {
+  LoadHistory();
+  const Areas areas(workspace_);
+  Trace::Plan plan;
+  for (int number = 0; number < history_.files_size(); ++number) {
+    if (struct stat info{}; lstat(areas.PathOf(history_.files(number)).c_str(), &info) == 0) {
+      plan.earlier.push_back({info.st_ino, info.st_dev, Nanoseconds(info.st_mtim), number});
+    }
+  }
+  return trace_.Begin(std::move(plan));
+}
+
 absl::Status AttemptFiles::SecureEarlierWork(const Areas& areas, Chore& chore) {
   LoadHistory();
   v1::AttemptResult unseen;
@@ -226,7 +238,11 @@ void AttemptFiles::Settle(v1::AttemptResult& result, Chore& chore) {
 
 Review AttemptFiles::Examine(const Areas& areas, const Start& start,
                              const v1::AttemptResult& result) {
-  Journal journal = trace_.ReadJournal();
+  std::vector<Path> of_other_ranks;
+  for (int rank = 1; rank < claim_response_.workers(); ++rank) {
+    of_other_ranks.push_back(workspace_.folders.journal(rank));
+  }
+  Journal journal = trace_.ReadJournal(of_other_ranks);
   journal.has_gaps |= !start.in_this_boot;
   if (WasKilled(result)) FreeSharedMemory(areas, journal, start.time_ns);
   if (claim_response_.spec().retry().on_demand()) return {};

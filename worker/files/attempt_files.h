@@ -34,6 +34,8 @@ class AttemptFiles {
 
   // After PrepareWorkspace. An error means that the command must not start.
   absl::Status Prepare(const BlobClient& blobs, Chore& chore);
+  // In its place, for any other rank than 0 once that one has prepared. Such a rank only traces.
+  absl::Status PrepareToFollow();
   // Just before the command starts.
   absl::Status MarkStart() const;
   // Once its processes are gone. It may change the result's cause.

@@ -28,10 +28,7 @@ class Preparer {
     chore_.Begin("preparing its files");
     RETURN_IF_ERROR(MakeFolders(folders_.output()));
     if (!workspace_.home.empty()) RETURN_IF_ERROR(MakeFolders(workspace_.home));
-    RETURN_IF_ERROR(RemoveTree(folders_.metrics()));
-    RETURN_IF_ERROR(WriteFile(folders_.metrics(), ""));
-    RETURN_IF_ERROR(RemoveTree(folders_.observed()));
-    RETURN_IF_ERROR(RemoveTree(folders_.channel()));
+    RETURN_IF_ERROR(PrepareLocalFiles(folders_));
     if (!spec_.inputs().empty()) RETURN_IF_ERROR(UnpackInputs());
 
     const bool unpacks = !spec_.has_workdir() && !Exists(folders_.unpacked());
@@ -155,6 +152,13 @@ Workspace LocateWorkspace(const Path& job_dir, const v1::JobSpec& spec) {
   workspace.workdir = AreaFolder(workspace.folders, spec, v1::FILE_AREA_FOLDER);
   workspace.checkpoints = AreaFolder(workspace.folders, spec, v1::FILE_AREA_CHECKPOINTS);
   return workspace;
+}
+
+absl::Status PrepareLocalFiles(const JobFolders& folders) {
+  RETURN_IF_ERROR(RemoveTree(folders.metrics()));
+  RETURN_IF_ERROR(WriteFile(folders.metrics(), ""));
+  RETURN_IF_ERROR(RemoveTree(folders.observed()));
+  return RemoveTree(folders.channel());
 }
 
 absl::Status PrepareWorkspace(const Workspace& workspace, const v1::JobSpec& spec,

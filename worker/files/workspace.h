@@ -34,5 +34,7 @@ Workspace LocateWorkspace(const Path& job_dir, const v1::JobSpec& spec);
 // what the job starts with from other jobs. It may be interrupted anywhere.
 absl::Status PrepareWorkspace(const Workspace& workspace, const v1::JobSpec& spec,
                               const ServerLink& link, Chore& chore);
+// The part of that which no other node shares.
+absl::Status PrepareLocalFiles(const JobFolders& folders);
 
 }  // namespace trainshed::worker

@@ -36,10 +36,21 @@ bool ControlChannel::connected() const {
   return connected_;
 }
 
+bool ControlChannel::disowned() const {
+  const absl::MutexLock lock(mutex_);
+  return disowned_;
+}
+
 void ControlChannel::Publish(const v1::AttendRequest& usage, bool urgent) {
   const absl::MutexLock lock(mutex_);
   usage_ = usage;
   urgent_ = urgent_ || urgent;
+}
+
+void ControlChannel::ReportToGang(absl::FunctionRef<void(v1::GangReport&)> change) {
+  const absl::MutexLock lock(mutex_);
+  change(gang_ ? *gang_ : gang_.emplace());
+  urgent_ = true;
 }
 
 void ControlChannel::Listen() {
@@ -52,7 +63,8 @@ void ControlChannel::Listen() {
     if (!link_->AwaitRetry(broken).ok()) break;
   }
   const absl::MutexLock lock(mutex_);
-  orders_.mutable_stop()->set_graceful(false);
+  disowned_ = true;
+  orders_.mutable_stop()->Clear();
   orders_.mutable_stop()->set_cancelled(true);
   doorbell_.Ring();
 }
@@ -95,6 +107,7 @@ void ControlChannel::Speak(AttendCall& attendance) {
     if (attendance_ == nullptr) return;
     urgent_ = false;
     usage = usage_;
+    if (gang_) *usage.mutable_gang() = *gang_;
     if (orders_.files_question() != 0) *usage.mutable_open_files() = open_files_;
   } while (attendance.Write(usage));
 }

@@ -4,6 +4,7 @@
 #include <optional>
 #include <thread>
 
+#include "absl/functional/function_ref.h"
 #include "absl/synchronization/mutex.h"
 #include "base/doorbell.h"
 #include "worker/link/server_link.h"
@@ -26,11 +27,15 @@ class ControlChannel {
   v1::AttendResponse orders() const;
   // Whether the server is there to keep them up to date.
   bool connected() const;
+  // Whether it has said that the attempt is over, so that no more will come.
+  bool disowned() const;
   // Rung whenever the orders change.
   const Doorbell& doorbell() const { return doorbell_; }
 
   // It is sent at once if it is `urgent`, and otherwise within a second.
   void Publish(const v1::AttendRequest& usage, bool urgent);
+  // What `change` makes of the report is sent at once, and with every later usage.
+  void ReportToGang(absl::FunctionRef<void(v1::GangReport&)> change);
 
  private:
   void Listen();
@@ -45,10 +50,12 @@ class ControlChannel {
   v1::AttendResponse orders_ ABSL_GUARDED_BY(mutex_);
   v1::AttendRequest usage_ ABSL_GUARDED_BY(mutex_);
   v1::OpenFiles open_files_ ABSL_GUARDED_BY(mutex_);
+  std::optional<v1::GangReport> gang_ ABSL_GUARDED_BY(mutex_);
   bool urgent_ ABSL_GUARDED_BY(mutex_) = false;
   // The call that is open, if any.
   AttendCall* attendance_ ABSL_GUARDED_BY(mutex_) = nullptr;
   bool connected_ ABSL_GUARDED_BY(mutex_) = false;
+  bool disowned_ ABSL_GUARDED_BY(mutex_) = false;
   bool closing_ ABSL_GUARDED_BY(mutex_) = false;
 
   std::thread listener_;

@@ -78,9 +78,8 @@ ServerLink::ServerLink(Connection control, Connection bulk, Patience patience)
       blobs_(&bulk_, [this] { return AwaitConnection(bulk_); }),
       files_(&bulk_, [this] { return AwaitConnection(bulk_); }) {}
 
-absl::StatusOr<v1::ClaimAttemptResponse> ServerLink::Claim(const std::string& claimant) const {
-  v1::ClaimAttemptRequest request;
-  request.set_claimant(claimant);
+absl::StatusOr<v1::ClaimAttemptResponse> ServerLink::Claim(
+    const v1::ClaimAttemptRequest& request) const {
   while (true) {
     auto response = Call(control_, &Stub::ClaimAttempt, request);
     if (response.ok()) return response;

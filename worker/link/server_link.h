@@ -38,7 +38,7 @@ class ServerLink {
                                                           Patience patience);
 
   // These try until they have an answer.
-  absl::StatusOr<v1::ClaimAttemptResponse> Claim(const std::string& claimant) const;
+  absl::StatusOr<v1::ClaimAttemptResponse> Claim(const v1::ClaimAttemptRequest& request) const;
   absl::Status ReportResult(const v1::AttemptResult& result) const;
   const BlobClient& blobs() const { return blobs_; }
   const FileClient& files() const { return files_; }

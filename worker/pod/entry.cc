@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 
 #include "absl/log/log.h"
 #include "absl/strings/str_cat.h"
@@ -28,9 +29,10 @@ absl::Status Install(Fd file, int number) {
 }
 
 // A pod that is deleted by force leaves the API before its processes end.
-absl::StatusOr<Fd> LockJobFolder() {
+absl::StatusOr<Fd> LockJobFolder(bool is_first_rank) {
   ASSIGN_OR_RETURN(Fd lock, OpenFile(JobFolders{pod::kJobFolder}.lock(), O_RDWR | O_CREAT, 0666));
-  if (flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
+  // The other ranks wait for that one.
+  if (!is_first_rank || flock(lock.get(), LOCK_EX | LOCK_NB) == 0) return lock;
   // Some volumes have no locks, and there Kubernetes' word must do.
   if (errno != EWOULDBLOCK) return lock;
   LOG(WARNING) << "waiting for an earlier attempt of the job to end";
@@ -44,15 +46,17 @@ absl::StatusOr<Fd> LockJobFolder() {
 
 absl::Status EnterPod() {
   const Path folder = pod::kSpool;
+  const char* index = std::getenv(pod::kRankVariable);
+  const std::string rank = index == nullptr ? "0" : index;
   ASSIGN_OR_RETURN(const std::string assignment,
-                   ReadFile(Path(pod::kSecretFolder) / spool::kAssignmentFile));
+                   ReadFile(Path(pod::kSecretFolder) / pod::AssignmentFile(rank)));
   RETURN_IF_ERROR(MakeFolders(folder));
   RETURN_IF_ERROR(WriteFile(folder / spool::kAssignmentFile, assignment));
   // It names the claimant, so a second pod of the same attempt is refused.
   const uint64_t marker = std::stoull(RandomToken().substr(0, 15), nullptr, 16);
   RETURN_IF_ERROR(WriteFile(folder / spool::kMarkerFile, absl::StrCat(marker)));
 
-  ASSIGN_OR_RETURN(Fd lock, LockJobFolder());
+  ASSIGN_OR_RETURN(Fd lock, LockJobFolder(rank == "0"));
   RETURN_IF_ERROR(Install(std::move(lock), spool::kAliveDescriptor));
   ASSIGN_OR_RETURN(Fd opened, OpenFile(folder, O_RDONLY | O_DIRECTORY));
   RETURN_IF_ERROR(Install(std::move(opened), spool::kFolderDescriptor));

@@ -78,7 +78,25 @@ Fd Claim(int port) {
   return claim;
 }
 
+std::optional<int> ClaimFreePort(Fd& claim) {
+  for (int tries = 0; tries < kTries; ++tries) {
+    const int candidate = kFirstPort + (getpid() + tries) % kPorts;
+    claim = Claim(candidate);
+    if (claim) return candidate;
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::optional<int> ChoosePort(const Environment& environment, Fd& claim) {
+  for (const char* name : kPortVariables) {
+    const auto chosen = environment.find(name);
+    if (int port = 0; chosen != environment.end() && absl::SimpleAtoi(chosen->second, &port))
+      return port;
+  }
+  return ClaimFreePort(claim);
+}
 
 Fd AddRendezvousPort(const std::vector<std::string>& command, Environment& environment) {
   DropInheritedPort(environment);
@@ -94,12 +112,11 @@ Fd AddRendezvousPort(const std::vector<std::string>& command, Environment& envir
     if (int number = 0; !absl::SimpleAtoi(chosen->second, &number)) return {};
     port = chosen->second;
   }
-  for (int tries = 0; port.empty() && tries < kTries; ++tries) {
-    const int candidate = kFirstPort + (getpid() + tries) % kPorts;
-    claim = Claim(candidate);
-    if (claim) port = environment[kGivenVariable] = absl::StrCat(candidate);
+  if (port.empty()) {
+    const std::optional<int> free = ClaimFreePort(claim);
+    if (!free) return {};
+    port = environment[kGivenVariable] = absl::StrCat(*free);
   }
-  if (port.empty()) return {};
   for (const char* name : kPortVariables) environment.try_emplace(name, port);
   if (IsAccelerateWithNoPort(line)) environment.try_emplace(kEndpointVariable, EndpointAt(port));
   return claim;

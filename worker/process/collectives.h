@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,6 +15,9 @@ namespace trainshed::worker {
 // this machine gets that port while the returned descriptor is open.
 [[nodiscard]] Fd AddRendezvousPort(const std::vector<std::string>& command,
                                    std::map<std::string, std::string>& environment);
+
+// For rank 0 of several nodes: the port that its user has chosen, or else one that is claimed so.
+std::optional<int> ChoosePort(const std::map<std::string, std::string>& environment, Fd& claim);
 
 // Whether any of the processes has a thread of NCCL, Gloo or PyTorch's rendezvous store. It looks
 // at every thread.

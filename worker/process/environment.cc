@@ -114,6 +114,12 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Works
   environment.erase("TRAINSHED_INPUT_DIR");
   if (!claim_response.spec().inputs().empty())
     environment["TRAINSHED_INPUT_DIR"] = workspace.folders.input().native();
+  environment.erase("TRAINSHED_NODES");
+  environment.erase("TRAINSHED_NODE_RANK");
+  if (claim_response.workers() > 1) {
+    environment["TRAINSHED_NODES"] = absl::StrCat(claim_response.workers());
+    environment["TRAINSHED_NODE_RANK"] = absl::StrCat(claim_response.rank());
+  }
   environment.erase("TRAINSHED_MICROBATCH");
   if (claim_response.microbatch() > 0)
     environment["TRAINSHED_MICROBATCH"] = absl::StrCat(claim_response.microbatch());
@@ -143,7 +149,9 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_
   RETURN_IF_ERROR(Preload(kTracerLibraryName, environment));
   environment[tracer::kTableVariable] = Trace(workspace.folders).table().native();
   RETURN_IF_ERROR(AddGpuVariables(claim_response, workspace.folders.guard_tally(), environment));
-  invocation.port_claim = AddRendezvousPort(invocation.command, environment);
+  if (claim_response.workers() <= 1) {
+    invocation.port_claim = AddRendezvousPort(invocation.command, environment);
+  }
   if (spec.built_in()) {
     ASSIGN_OR_RETURN(const Path trainer, SiblingProgram("trainshed-trainer"));
     invocation.command[0] = trainer.native();

@@ -100,16 +100,26 @@ std::optional<int> ArgumentOf(const nlohmann::json& threads, std::string_view fu
   return std::nullopt;
 }
 
-std::optional<int> RankInVariables(pid_t pid) {
-  const std::string variables = ReadProcFile(pid, "environ");
-  // Lightning gives the processes that it starts only the second.
-  for (const std::string_view name : {"RANK=", "LOCAL_RANK="}) {
-    for (std::string_view variable : absl::StrSplit(variables, '\0')) {
-      if (int rank = 0; absl::ConsumePrefix(&variable, name) && absl::SimpleAtoi(variable, &rank))
-        return rank;
-    }
+std::optional<int> NumberIn(std::string_view variables, std::string_view prefix) {
+  for (std::string_view variable : absl::StrSplit(variables, '\0')) {
+    if (int number = 0;
+        absl::ConsumePrefix(&variable, prefix) && absl::SimpleAtoi(variable, &number))
+      return number;
   }
   return std::nullopt;
+}
+
+// How many ranks the nodes before this one have.
+int RanksBefore(std::string_view variables) {
+  return NumberIn(variables, "TRAINSHED_NODE_RANK=").value_or(0) *
+         NumberIn(variables, "PET_NPROC_PER_NODE=").value_or(1);
+}
+
+std::optional<int> RankIn(std::string_view variables) {
+  const std::optional<int> local = NumberIn(variables, "LOCAL_RANK=");
+  const std::optional<int> rank = NumberIn(variables, "RANK=");
+  // Lightning gives the processes that it starts only the first.
+  return rank || !local ? rank : RanksBefore(variables) + *local;
 }
 
 bool Runs(const PythonProcess& process, std::string_view file, std::string_view function) {
@@ -132,9 +142,10 @@ std::vector<PythonProcess> ReadStacks(const std::vector<ProcessInfo>& processes,
     const pid_t pid = process.id.pid;
     std::string command = ReadProcFile(pid, "cmdline");
     std::ranges::replace(command, '\0', ' ');
+    const std::string variables = ReadProcFile(pid, "environ");
     PythonProcess python{pid, process.parent,
                          Printable(absl::StripAsciiWhitespace(command), kLongestCommandShown),
-                         RankInVariables(pid)};
+                         RankIn(variables)};
     absl::StatusOr<nlohmann::json> threads = absl::UnavailableError("");
     for (int tries = 0; tries < kTriesToRead && absl::IsUnavailable(threads.status()); ++tries) {
       threads = Spy(pid, /*with_locals=*/false, deadline, guests);
@@ -148,15 +159,16 @@ std::vector<PythonProcess> ReadStacks(const std::vector<ProcessInfo>& processes,
           Spy(pid, /*with_locals=*/true, deadline, guests).value_or(JsonList());
       if (loads)
         python.loader_worker = ArgumentOf(detail, "_worker_loop", "worker_id").value_or(-1);
-      if (!python.rank) python.rank = ArgumentOf(detail, "_wrap", "i");
+      if (const std::optional<int> local = ArgumentOf(detail, "_wrap", "i"); local && !python.rank)
+        python.rank = RanksBefore(variables) + *local;
     }
     const auto parent = std::ranges::find(pythons, process.parent, &PythonProcess::pid);
     if (parent != pythons.end() && loads && !python.rank) python.rank = parent->rank;
     // Under Lightning the first process is rank 0 itself, and starts the others with its own
     // command.
-    if (parent != pythons.end() && !parent->rank && python.rank == 1 &&
+    if (parent != pythons.end() && !parent->rank && python.rank == RanksBefore(variables) + 1 &&
         Runs(*parent, "/trainer/trainer.py", "_run"))
-      parent->rank = 0;
+      parent->rank = RanksBefore(variables);
     pythons.push_back(std::move(python));
   }
   return pythons;

@@ -54,6 +54,12 @@ std::string_view ForEachRecord(std::string_view rest,
   return rest;
 }
 
+absl::StatusOr<std::string> ReadStart(const Path& path, Bytes most) {
+  ASSIGN_OR_RETURN(const Fd file, OpenFile(path, O_RDONLY | O_NONBLOCK));
+  ASSIGN_OR_RETURN(const Bytes size, FileSize(file));
+  return size == 0 ? "" : ReadAt(file, 0, std::min(size, most));
+}
+
 // Follows the records to what stood at the end.
 class Replay {
  public:
@@ -95,6 +101,9 @@ class Replay {
         journal_.has_gaps = true;
     }
   }
+
+  // The next records are of another node, whose processes may have the same IDs.
+  void ForgetProcesses() { open_.clear(); }
 
   Journal Finish() && {
     for (const auto& [path, index] : paths_) journal_.writes.emplace(path, writes_[index]);
@@ -207,17 +216,33 @@ tracer::Header Trace::ReadHeader() const {
 
 int64_t Trace::EndedWaits() const { return ReadHeader().ended_waits; }
 
-Journal Trace::ReadJournal() const {
-  const absl::StatusOr<Fd> file = OpenFile(folder_ / "journal", O_RDONLY | O_NONBLOCK);
-  const Bytes size = file.ok() ? FileSize(*file).value_or(0) : 0;
-  const std::string bytes =
-      size == 0 ? "" : ReadAt(*file, 0, std::min(size, tracer::kLargestJournal)).value_or("");
-  Replay replay;
-  const std::string_view rest = ForEachRecord(
-      bytes, [&](const Record& record, std::string_view path) { replay.Add(record, path); });
-  Journal journal = std::move(replay).Finish();
+bool Trace::HasGaps() const {
   const tracer::Header header = ReadHeader();
-  journal.has_gaps |= !rest.empty() || header.journal_has_gaps != 0 || header.untraced_since != 0;
+  return header.journal_has_gaps != 0 || header.untraced_since != 0;
+}
+
+void Trace::CopyJournal(const Path& copy) const {
+  constexpr Bytes kLargestCopy = MiB(16);
+  const absl::StatusOr<std::string> bytes = ReadStart(folder_ / "journal", kLargestCopy);
+  if (!bytes.ok() || std::ssize(*bytes) == kLargestCopy || HasGaps()) return;
+  if (!WriteFile(copy, *bytes).ok()) unlink(copy.c_str());
+}
+
+Journal Trace::ReadJournal(const std::vector<Path>& copies) const {
+  Replay replay;
+  bool has_gaps = HasGaps();
+  const auto add = [&](const Path& file) {
+    const absl::StatusOr<std::string> bytes = ReadStart(file, tracer::kLargestJournal);
+    const auto visit = [&](const Record& record, std::string_view path) {
+      replay.Add(record, path);
+    };
+    if (!bytes.ok() || !ForEachRecord(*bytes, visit).empty()) has_gaps = true;
+    replay.ForgetProcesses();
+  };
+  std::ranges::for_each(copies, add);
+  add(folder_ / "journal");
+  Journal journal = std::move(replay).Finish();
+  journal.has_gaps |= has_gaps;
   return journal;
 }
 

@@ -58,7 +58,10 @@ class Trace {
 
   // How often a finished Python has been told to stop waiting for its threads.
   int64_t EndedWaits() const;
-  Journal ReadJournal() const;
+  // Leaves the journal for another worker's ReadJournal, unless it has gaps or is very long.
+  void CopyJournal(const Path& copy) const;
+  // With those `copies`, as if they had come first. One that is missing is a gap.
+  Journal ReadJournal(const std::vector<Path>& copies = {}) const;
   // The files that have been opened to write, in a bounded stretch of the journal from `offset`,
   // which it moves on.
   std::vector<Path> OpenedSince(Bytes& offset) const;
@@ -68,6 +71,7 @@ class Trace {
  private:
   // That of no table, if it cannot be read.
   tracer::Header ReadHeader() const;
+  bool HasGaps() const;
 
   Path folder_;
 };

@@ -62,7 +62,8 @@ usage: python -m trainshed [--server ADDRESS] COMMAND
   submit [JOB FLAGS] -- COMMAND...  submit a job, and print only its ID
   sweep [--grid NAME=A,B,...]... [--from FILE] [--max-parallel N] [JOB FLAGS] -- COMMAND...
                                     submit a run for each set of parameters; print the group's ID
-  logs [-f] [--tail N] ID           print a job's output; -f goes on until it ends
+  logs [-f] [--tail N] [--rank R] ID
+                                    print a job's output; -f goes on until it ends
   wait ID                           wait for a job, and exit with its status
   cancel [--force] ID               stop a job
   suspend ID... | continue ID...    freeze jobs and their clocks, or let them go on
@@ -74,10 +75,12 @@ usage: python -m trainshed [--server ADDRESS] COMMAND
                                     copy a job's results into DIR (default ./trainshed-ID)
   ls [--attempt N] [--checkpoints] ID [PATH]
                                     list them, also while it runs
-  exec [-it] ID [-- COMMAND...]     run a command, or a shell, inside a running job
+  exec [-it] [--rank R] ID [-- COMMAND...]
+                                    run a command, or a shell, inside a running job
   attach ID                         return to the terminal of a job that `run -it` started
-  forward ID [LOCAL:]PORT           carry a local port to one of a running job
-  stack ID                          print the stack of each of its Python processes
+  forward [--rank R] ID [LOCAL:]PORT
+                                    carry a local port to one of a running job
+  stack [--rank R] ID               print the stack of each of its Python processes
   login ADDRESS [CODE]              check an access code, and use its server from now on
   logout                            forget the login
   install-kernel [JOB FLAGS]        add a Jupyter kernel that survives crashes
@@ -102,7 +105,8 @@ def _take_own_flags(argv: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             is_value = is_value and not takes_no_value(rest[-1])
             starts_command = not (word.startswith("-") or is_value)
             rest.append(word)
-            is_exec = rest[0] == "exec" and sum(not w.startswith("-") for w in rest) > 2
+            plain = sum(not w.startswith("-") for w in rest) - rest[:-1].count("--rank")
+            is_exec = rest[0] == "exec" and plain > 2
             if (
                 word == "--"
                 or is_exec
@@ -160,7 +164,7 @@ def _parse(words: list[str], *flags: str) -> tuple[dict[str, Any], list[str]]:
         add_help=False, allow_abbrev=False, exit_on_error=False, argument_default=argparse.SUPPRESS
     )
     for flag in flags:
-        if flag in ("--attempt", "--tail"):
+        if flag in ("--attempt", "--tail", "--rank"):
             parser.add_argument(flag, type=int)
         else:
             parser.add_argument(flag, action="append" if flag == "--only" else "store_true")
@@ -169,6 +173,13 @@ def _parse(words: list[str], *flags: str) -> tuple[dict[str, Any], list[str]]:
     except argparse.ArgumentError as error:
         raise InvalidOption(str(error)) from None
     return vars(given), rest
+
+
+def _take_rank(words: list[str]) -> tuple[dict[str, Any], list[str]]:
+    """Takes a --rank only from the start, since a command that follows may have its own."""
+    flag, equals, _ = (words or [""])[0].partition("=")
+    length = 0 if flag != "--rank" else 1 if equals else 2
+    return _parse(words[:length], "--rank")[0], words[length:]
 
 
 def _leave_terminal(*_: object) -> None:
@@ -282,9 +293,9 @@ class _Commands:
         return 0
 
     def logs(self, words: list[str]) -> int:
-        flags, words = _parse(words, "-f", "--tail")
-        job = self._job(words, "logs [-f] [--tail N] ID")
-        self._show(job, snapshot="f" not in flags, tail=flags.get("tail"))
+        flags, words = _parse(words, "-f", "--tail", "--rank")
+        job = self._job(words, "logs [-f] [--tail N] [--rank R] ID")
+        self._show(job, snapshot=not flags.pop("f", False), **flags)
         return 0
 
     def wait(self, words: list[str]) -> int:
@@ -360,8 +371,10 @@ class _Commands:
 
     def exec(self, words: list[str]) -> int:
         letters, words = _take_terminal_flags(words)
-        job = self._job(words[:1], "exec [-it] ID [-- COMMAND...]")
+        flags, words = _take_rank(words)
+        job = self._job(words[:1], "exec [-it] [--rank R] ID [-- COMMAND...]")
         more, command = _take_terminal_flags(words[1:])
+        later, command = _take_rank(command)
         command = command[command[:1] == ["--"] :]
         target: dict[str, Any] = {"command": [os.fsencode(word) for word in command]}
         if on_terminal := "t" in letters | more or (not command and os.isatty(0)):
@@ -372,7 +385,8 @@ class _Commands:
         else:
             target["piped_input"] = bool(letters | more) or is_piped()
         signal.signal(signal.SIGTERM, _leave_terminal)
-        session = Session(job.channel(exec=target).open(), None if on_terminal else OwnInput())
+        channel = job.channel(exec=target, **flags | later).open()
+        session = Session(channel, None if on_terminal else OwnInput())
         try:
             status = session.run(self._console.write)
         except Detached:
@@ -395,10 +409,11 @@ class _Commands:
         return self._attend(job, on_terminal=True, tail=_LINES_OF_CONTEXT).exit_status
 
     def forward(self, words: list[str]) -> int:
+        flags, words = _parse(words, "--rank")
         ports = re.fullmatch(r"(?:([0-9]+):)?([0-9]+)", words[-1] if words else "")
-        job = self._job(words[:-1] if ports else [], "forward ID [LOCAL:]PORT")
+        job = self._job(words[:-1] if ports else [], "forward [--rank R] ID [LOCAL:]PORT")
         assert ports is not None
-        with job.forward(int(ports[2]), int(ports[1]) if ports[1] else None) as forward:
+        with job.forward(int(ports[2]), int(ports[1]) if ports[1] else None, **flags) as forward:
             self._console.say(
                 f"{forward.url} leads to port {ports[2]} of job {job.id}; Ctrl-C ends that"
             )
@@ -407,7 +422,10 @@ class _Commands:
         return 0
 
     def stack(self, words: list[str]) -> int:
-        self._console.write("stdout", self._job(words, "stack ID").stack().encode())
+        flags, words = _parse(words, "--rank")
+        self._console.write(
+            "stdout", self._job(words, "stack [--rank R] ID").stack(**flags).encode()
+        )
         return 0
 
     def _connect(self) -> Client:
@@ -441,10 +459,12 @@ class _Commands:
             giver.finish(status)
         return status
 
-    def _show(self, job: Job[Any], *, snapshot: bool, tail: int | None = None) -> JobStatus:
-        start = LogPosition() if tail is None else job.tail_position(_STREAMS, tail)
+    def _show(
+        self, job: Job[Any], *, snapshot: bool, tail: int | None = None, rank: int | None = None
+    ) -> JobStatus:
+        start = LogPosition() if tail is None else job.tail_position(_STREAMS, tail, rank=rank)
         narrator = Narrator(self._console, start.attempt)
-        with job.follow(_STREAMS, start, snapshot=snapshot) as updates:
+        with job.follow(_STREAMS, start, snapshot=snapshot, rank=rank) as updates:
             for update in updates:
                 narrator.show(update)
         if update.status.ended:

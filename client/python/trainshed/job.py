@@ -20,6 +20,7 @@ from trainshed.errors import (
     JobEnded,
     JobFailed,
     ServerError,
+    TrainshedError,
 )
 from trainshed.files.folder import Folder
 from trainshed.files.stamps import stamp_at
@@ -115,8 +116,9 @@ class Job(Controllable, Generic[T]):
             return self._value[0]
         status = self.wait(timeout)
         listing = Listing(self._connection, id=self.id)
+        source = outcome.folder_of(status.last_attempt.failed_rank if status.last_attempt else 0)
         with scratch_folder() as folder:
-            self._copy(listing, folder, lambda _, path: _below(outcome.FOLDER, path))
+            self._copy(listing, folder, lambda _, path: _below(source, path))
             if status.state != "succeeded":
                 error = outcome.read_error(folder, len(status.attempts))
                 self._mark_if_all_copied(status, listing)
@@ -132,10 +134,12 @@ class Job(Controllable, Generic[T]):
         *,
         snapshot: bool = False,
         single_attempt: bool = False,
+        rank: int | None = None,
     ) -> Follower:
         """The job's changes and the chosen streams of its log, as they happen.
 
         `snapshot` ends after what exists now, and `single_attempt` after the attempt in `start`.
+        `rank` is one of its nodes; by default it is rank 0, with the last lines of one that failed.
         """
         return Follower(
             self._connection,
@@ -144,21 +148,32 @@ class Job(Controllable, Generic[T]):
             start,
             snapshot=snapshot,
             single_attempt=single_attempt,
+            rank=rank,
         )
 
-    def logs(self, *streams: Stream, attempt: int = 0, tail: int | None = None) -> str:
+    def logs(
+        self, *streams: Stream, attempt: int = 0, tail: int | None = None, rank: int | None = None
+    ) -> str:
         """The output so far, of every attempt or of one. By default, stdout and stderr together.
 
-        With `tail` it is only that many of the last lines.
+        With `tail` it is only that many of the last lines. `rank` is as for `follow`.
         """
-        return self._read_log(streams or ("stdout", "stderr"), attempt, tail).decode(
+        return self._read_log(streams or ("stdout", "stderr"), attempt, tail, rank).decode(
             errors="replace"
         )
 
-    def tail_position(self, streams: Iterable[Stream], lines: int, attempt: int = 0) -> LogPosition:
+    def tail_position(
+        self, streams: Iterable[Stream], lines: int, attempt: int = 0, rank: int | None = None
+    ) -> LogPosition:
         """Where `follow` must start for only the last lines of what exists now."""
         numbers = [enum_number("LogStream", stream) for stream in streams]
-        fields = {"id": self.id, "lines": lines, "streams": numbers, "attempt": attempt}
+        fields = {
+            "id": self.id,
+            "lines": lines,
+            "streams": numbers,
+            "attempt": attempt,
+            "rank": rank,
+        }
         return to_record(LogPosition, self._connection.call("FindLogTail", **fields).start)
 
     def diff(self) -> str:
@@ -179,9 +194,21 @@ class Job(Controllable, Generic[T]):
                 *lines, unfinished = (unfinished + data).split(b"\n")
                 yield from map(parse_metrics, lines)
 
-    def _read_log(self, streams: Sequence[Stream], attempt: int, tail: int | None = None) -> bytes:
-        start = LogPosition(attempt) if tail is None else self.tail_position(streams, tail, attempt)
-        with self.follow(streams, start, snapshot=True, single_attempt=attempt != 0) as updates:
+    def _read_log(
+        self,
+        streams: Sequence[Stream],
+        attempt: int,
+        tail: int | None = None,
+        rank: int | None = None,
+    ) -> bytes:
+        start = (
+            LogPosition(attempt)
+            if tail is None
+            else self.tail_position(streams, tail, attempt, rank)
+        )
+        with self.follow(
+            streams, start, snapshot=True, single_attempt=attempt != 0, rank=rank
+        ) as updates:
             return b"".join(chunk.data for update in updates for chunk in update.chunks)
 
     def cancel(self, *, force: bool = False) -> JobStatus:
@@ -227,29 +254,46 @@ class Job(Controllable, Generic[T]):
         """Waits until the job, or the given attempt of it, listens on its TRAINSHED_CHANNEL."""
         return self.channel(attempt).open()
 
-    def exec(self, command: Command, /, *, input: bytes = b"") -> CompletedProcess[bytes]:
+    def exec(
+        self, command: Command, /, *, input: bytes = b"", rank: int = 0
+    ) -> CompletedProcess[bytes]:
         """Runs a command in the job's folder, environment, account and budget, once it runs."""
         words = words_of(command)
         output: dict[str, list[bytes]] = {"stdout": [], "stderr": []}
-        with self.channel(exec={"command": words, "piped_input": bool(input)}).open() as channel:
+        target = {"command": words, "piped_input": bool(input)}
+        with self.channel(exec=target, rank=rank).open() as channel:
             session = Session(channel, BytesInput(input))
             status = session.run(lambda stream, data: output[stream].append(data))
         if status is None:
             raise ChannelBroken(f"the attempt of job {self.id} has ended")
         return CompletedProcess(words, status, *(b"".join(parts) for parts in output.values()))
 
-    def stack(self) -> str:
-        """The stack of each of its Python processes, which go on undisturbed."""
-        with self.channel(stacks=True).open() as channel:
-            return b"".join(iter(channel.recv, b"")).decode()
+    def stack(self, rank: int | None = None) -> str:
+        """The stack of each of its Python processes, on all nodes or one. They go on undisturbed."""
+        if rank is not None or (nodes := self.status().nodes) == 1:
+            with self.channel(stacks=True, rank=rank or 0).open() as channel:
+                return b"".join(iter(channel.recv, b"")).decode()
+        parts = []
+        for each in range(nodes):
+            try:
+                text = self.stack(each)
+            except TrainshedError as error:
+                if self.status().ended:
+                    raise
+                # One rank may have ended, or have no Python, and the others are still of interest.
+                text = f"{error}\n"
+            parts.append(f"Node rank {each}:\n{text}")
+        return "\n".join(parts)
 
-    def forward(self, port: int, local: int | None = None) -> Forward:
+    def forward(self, port: int, local: int | None = None, *, rank: int = 0) -> Forward:
         """Carries a port of this machine's loopback to the job's own `port`, as for TensorBoard."""
         if not 0 < port <= _LAST_PORT or not 0 <= (local or 0) <= _LAST_PORT:
             raise InvalidOption(f"a port is a number from 1 to {_LAST_PORT}")
-        if self.status().ended:
+        if (status := self.status()).ended:
             raise JobEnded(f"job {self.id} has ended")
-        return Forward(self._connection, self.id, port, local)
+        if not 0 <= rank < status.nodes:
+            raise InvalidOption(f"job {self.id} has no rank {rank}")
+        return Forward(self._connection, self.id, rank, port, local)
 
     def ls(
         self, path: StrPath = "", *, attempt: int = 0, checkpoints: bool = False

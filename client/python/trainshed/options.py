@@ -34,6 +34,7 @@ class Options(TypedDict, total=False):
     gpus: int | None
     exclusive: bool | None
     fallback_cpu: bool | None
+    nodes: int | None
     cpus: int | None
     retries: int | None
     timeout: Duration | None
@@ -196,6 +197,7 @@ _OPTIONS = {
     "gpus": _Option(_gpu_count, "N", "how many GPUs, all at once or none (0: the CPU)"),
     "exclusive": _Option(_switch, "", "share its GPUs with no other job"),
     "fallback_cpu": _Option(_switch, "", "run on the CPU if no GPU could take it or run it"),
+    "nodes": _Option(_integer(1), "N", "on Kubernetes: N nodes at once, each with these budgets"),
     "cpus": _Option(_integer(0), "N", "CPUs to reserve, and the size of the job's thread pools"),
     "retries": _Option(_integer(0), "N", "crashes to retry with no progress between (default 3)"),
     "timeout": _Option(parse_duration, "DURATION", "running time allowed over all attempts"),
@@ -300,10 +302,12 @@ def split_flags(argv: Sequence[str]) -> tuple[dict[str, Any], list[str]]:
 
 
 def parse_flags(argv: Sequence[str]) -> dict[str, Any]:
-    """Job flags as keywords for `Client.submit`. They are checked, and can be stored as JSON."""
+    """A notebook's job flags, as keywords for `Client.submit` that can be stored as JSON."""
     options, rest = split_flags(argv)
     if rest:
         raise InvalidOption(f"{rest[0]!r} is not a job flag, nor the value of one")
+    if options.get("nodes", 1) > 1:
+        raise InvalidOption("--nodes: a notebook's variables live on one node; submit a script")
     return options
 
 

@@ -44,6 +44,19 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """The part of an attempt that runs on one of several nodes."""
+
+    rank: int
+    node: str
+    host_bytes: int
+    peak_host_bytes: int
+    peak_gpu_bytes: int
+    cause: str
+    summary: str
+
+
+@dataclass(frozen=True)
 class Attempt:
     """One run of a job's command. `cause` is "none" while it is alive, and after a success."""
 
@@ -78,6 +91,9 @@ class Attempt:
     parked_bytes: int = 0
     park_obstacle: str = ""
     threads: int = 0
+    # For a job on several nodes, whose memory above is that of the fullest.
+    ranks: tuple[Rank, ...] = ()
+    failed_rank: int | None = None
 
     @property
     def ended(self) -> bool:
@@ -134,6 +150,9 @@ class JobStatus:
     # For a job with `notify`: "pending", "sent", or why it could not be sent.
     notification: str = ""
     suspended: bool = False
+    nodes: int = 1
+    # The built-in trainer has yet to check its files.
+    unplanned: bool = False
     # For a run of a sweep: its group's ID, which point it is, and its value of each parameter.
     group: str = ""
     point: int = 0

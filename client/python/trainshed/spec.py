@@ -168,6 +168,7 @@ def make_spec(command: Sequence[bytes], options: Mapping[str, Any], is_local: bo
     plain = ("name", "cpus", "priority", "after", "microbatch", "image", "live_code", "notify")
     spec = message_class("JobSpec")(command=command, **{key: options.get(key) for key in plain})
     spec.preemptible = options.get("preemptible", False)
+    spec.nodes = options.get("nodes", 0)
     spec.checkpoint_dir = os.fsencode(options.get("checkpoint_dir", ""))
     if python := options.get("python"):
         is_path = "/" in python or (is_local and Path(python, "bin/python").exists())

@@ -18,6 +18,8 @@ jobs:
   maxMemory: ""
   maxPending: ""
   pullTimeout: ""
+  gangTimeout: ""
+  nodeTimeout: ""
   # nvidia, amd, or a resource's name. It needs gpuMemory, the size of the largest card.
   gpus: ""
   gpuMemory: ""

@@ -38,7 +38,11 @@ absl::Status Refusal(int code, const Json& answer) {
   if (message.empty()) message = absl::StrCat("HTTP status ", code);
   if (code == 401) return absl::UnavailableError("its API refuses the server's token");
   if (code == 404) return absl::NotFoundError(message);
-  if (code == 409) return absl::AlreadyExistsError(message);
+  if (code == 409) {
+    // A quota that two calls are charged to at once answers with a Conflict, and makes nothing.
+    return Text(answer, "reason") == "AlreadyExists" ? absl::AlreadyExistsError(message)
+                                                     : absl::AbortedError(message);
+  }
   if (code == 410) return absl::OutOfRangeError(message);
   if (code == 429 || code >= 500) return absl::UnavailableError(message);
   return absl::FailedPreconditionError(message);

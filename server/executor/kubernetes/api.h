@@ -27,8 +27,8 @@ enum class Kind { kJob, kPod, kSecret, kEvent };
 using Query = std::map<std::string, std::string>;
 
 // One connection to Kubernetes' API, for the objects of one namespace. An error carries the API's
-// own message: ALREADY_EXISTS is its 409, OUT_OF_RANGE its 410, and UNAVAILABLE means that no call
-// would get through just now. Only Interrupt may be called from a second thread.
+// own message: ALREADY_EXISTS is its reason of that name, OUT_OF_RANGE its 410, and UNAVAILABLE
+// means that no call would get through just now. Only Interrupt may be called from a second thread.
 class Api {
  public:
   explicit Api(ApiAccess access);

@@ -96,6 +96,15 @@ Path CheckpointsOf(const JobFolders& folders, const v1::JobSpec& spec) {
   return inside ? folders.work() / below : Path();
 }
 
+// Empty if the end of the attempt says nothing against a node.
+std::string FaultyNodeOf(const v1::Attempt& attempt) {
+  const bool has_gpu_fault = attempt.cause() == v1::CAUSE_DEVICE_FAULT;
+  if (!attempt.has_failed_rank()) return has_gpu_fault ? attempt.node() : "";
+  // Kubernetes takes a minute to notice that a node is dead, and until then it looks empty.
+  const bool was_lost = attempt.cause() == v1::CAUSE_WORKER_LOST;
+  return has_gpu_fault || was_lost ? attempt.ranks(attempt.failed_rank()).node() : "";
+}
+
 v1::AttemptResult ToResult(kubernetes::Verdict verdict, bool made_progress) {
   v1::AttemptResult result =
       MakeResult(verdict.cause, std::move(verdict.summary), std::move(verdict.advice));
@@ -132,20 +141,28 @@ class KubernetesExecutor final : public Executor {
              std::string credential) override {
     const v1::Attempt& attempt = *job.attempts().rbegin();
     const JobFolders folders{options_.layout.job(id.attempt.job)};
-    Fleet::PodRequest request{.plan = Plan(job, id.rank, std::move(credential)),
+    Fleet::PodRequest request{.plan = Plan(job),
+                              .rank = id.rank,
+                              .assignment = Assign(attempt, std::move(credential)),
                               .had_pod = !placed_on.empty()};
+    const std::string name = request.plan.name;
     request.prepare = [this, folders, owner = job.owner()] {
       return MakeMounts(folders.root, owner);
     };
-    request.stalled = [this, id](std::string why) { listener_->OnStalled(id, std::move(why)); };
-    request.placed = [this, id](std::string node) { listener_->OnPlaced(id, std::move(node)); };
-    request.ended = [this, id, checkpoints = CheckpointsOf(folders, job.spec()),
+    request.stalled = [this, id, name](std::string why) {
+      if (IsCurrent(id, name)) listener_->OnStalled(id, std::move(why));
+    };
+    request.placed = [this, id, name](std::string node) {
+      if (IsCurrent(id, name)) listener_->OnPlaced(id, std::move(node));
+    };
+    request.ended = [this, id, name, checkpoints = CheckpointsOf(folders, job.spec()),
                      start = FromProto(attempt.start_time())](kubernetes::Verdict verdict) {
-      const bool progress = !checkpoints.empty() && WasWrittenSince(checkpoints, start);
-      listener_->OnEnded(id, ToResult(std::move(verdict), progress));
+      const bool progress =
+          id.rank == 0 && !checkpoints.empty() && WasWrittenSince(checkpoints, start);
+      if (IsCurrent(id, name)) listener_->OnEnded(id, ToResult(std::move(verdict), progress));
     };
     const absl::MutexLock lock(mutex_);
-    names_[id] = request.plan.name;
+    names_[id.attempt] = name;
     fleet_.Start(std::move(request));
   }
 
@@ -159,12 +176,14 @@ class KubernetesExecutor final : public Executor {
 
   void Stop(WorkerId id) override {
     const absl::MutexLock lock(mutex_);
-    if (const auto found = names_.find(id); found != names_.end()) fleet_.Stop(found->second);
+    if (const auto found = names_.find(id.attempt); found != names_.end())
+      fleet_.Stop(found->second, id.rank);
   }
 
+  // An attempt's workers are all released together, and its Job goes with the first.
   void Release(WorkerId id) override {
     const absl::MutexLock lock(mutex_);
-    if (auto found = names_.extract(id)) fleet_.Release(std::move(found.mapped()));
+    if (auto found = names_.extract(id.attempt)) fleet_.Release(std::move(found.mapped()));
   }
 
   // A pod of its own, since the server's may reach what jobs may not.
@@ -179,8 +198,8 @@ class KubernetesExecutor final : public Executor {
                   .job = job,
                   .owner = owner,
                   .image = options_.settings.worker_image,
-                  .cache = CacheOnClaim(owner),
-                  .assignment = assignment.SerializeAsString()},
+                  .cache = CacheOnClaim(owner)},
+         .assignment = assignment.SerializeAsString(),
          .prepare = [this, job, owner] { return MakeMounts(options_.layout.jobs() / job, owner); },
          .stalled = [](const std::string&) {},
          .placed = [](const std::string&) {},
@@ -235,21 +254,34 @@ class KubernetesExecutor final : public Executor {
     return absl::OkStatus();
   }
 
-  kubernetes::PodPlan Plan(const v1::Job& job, int rank, std::string credential) const {
-    const v1::Attempt& attempt = *job.attempts().rbegin();
+  // False once the worker has been released, even if its attempt has started again.
+  bool IsCurrent(WorkerId id, const std::string& name) {
+    const absl::MutexLock lock(mutex_);
+    const auto found = names_.find(id.attempt);
+    return found != names_.end() && found->second == name;
+  }
+
+  std::string Assign(const v1::Attempt& attempt, std::string credential) const {
     v1::Assignment assignment;
     *assignment.mutable_server_address() = options_.address;
     assignment.set_credential(std::move(credential));
     assignment.set_job_dir(pod::kJobFolder);
     assignment.set_cache(pod::kCache);
+    *assignment.mutable_start_time() = attempt.start_time();
+    return assignment.SerializeAsString();
+  }
+
+  kubernetes::PodPlan Plan(const v1::Job& job) const {
+    const v1::Attempt& attempt = *job.attempts().rbegin();
     // After a restore from a backup, IDs come round again.
     const std::string unique =
         Digest(absl::StrCat(server_, absl::ToUnixNanos(FromProto(attempt.start_time()))));
     kubernetes::PodPlan plan{
-        .name = absl::StrCat("trainshed-", job.id(), "-", attempt.number(), "-",
-                             unique.substr(0, 8), rank == 0 ? "" : absl::StrCat("-r", rank)),
+        .name =
+            absl::StrCat("trainshed-", job.id(), "-", attempt.number(), "-", unique.substr(0, 8)),
         .job = job.id(),
         .attempt = attempt.number(),
+        .pods = std::max(1, attempt.ranks_size()),
         .owner = job.owner(),
         .image = job.spec().image(),
         .memory = attempt.host_budget_bytes(),
@@ -259,11 +291,10 @@ class KubernetesExecutor final : public Executor {
         .built_in = job.spec().built_in(),
         .has_packages = job.spec().has_packages(),
         .cache = CacheOnClaim(job.owner()),
-        .stop_grace = FromProto(job.spec().stop_grace()),
-        .assignment = assignment.SerializeAsString()};
+        .stop_grace = FromProto(job.spec().stop_grace())};
     for (const v1::Attempt& earlier : job.attempts()) {
-      if (earlier.cause() == v1::CAUSE_DEVICE_FAULT && !earlier.node().empty()) {
-        plan.faulty_nodes.push_back(earlier.node());
+      if (const std::string node = FaultyNodeOf(earlier); !node.empty()) {
+        plan.faulty_nodes.insert(node);
       }
     }
     return plan;
@@ -274,7 +305,7 @@ class KubernetesExecutor final : public Executor {
   const std::string server_;
   Listener* listener_ = nullptr;
   absl::Mutex mutex_;
-  std::map<WorkerId, std::string> names_ ABSL_GUARDED_BY(mutex_);
+  std::map<AttemptId, std::string> names_ ABSL_GUARDED_BY(mutex_);
   Fleet fleet_;
 };
 
@@ -284,7 +315,8 @@ absl::StatusOr<scheduler::ClusterLimits> DescribeCluster(const KubernetesSetting
   scheduler::ClusterLimits cluster{.first_memory = std::min(settings.memory, settings.max_memory),
                                    .max_memory = settings.max_memory,
                                    .shares_gpus = settings.hami,
-                                   .max_pending = settings.max_pending};
+                                   .max_pending = settings.max_pending,
+                                   .gang_timeout = settings.gang_timeout};
   const bool nvidia = settings.gpu_resource.starts_with("nvidia.com/");
   if (settings.hami && !nvidia) {
     return absl::InvalidArgumentError("--kube-gpu-sharing hami needs --kube-gpus nvidia");

@@ -23,9 +23,13 @@ namespace trainshed::server::kubernetes {
 // Thread-safe; no method waits for the API.
 class Fleet {
  public:
-  // One attempt. Its functions are called on the fleet's thread, with no lock held.
+  // One worker. Its functions are called on the fleet's thread, with no lock held.
   struct PodRequest {
+    // The same for all workers of an attempt.
     PodPlan plan;
+    int rank = 0;
+    // A trainshed.v1.Assignment.
+    std::string assignment;
     // It is known to have had a pod, so it never gets another.
     bool had_pod = false;
     // Comes before the Job is made, and is repeated after an error.
@@ -45,19 +49,15 @@ class Fleet {
   // Leaves the pods running.
   void Close();
 
+  // An attempt's Job is made once all of its workers have been started.
   void Start(PodRequest request);
   // These take the plan's name.
-  void Stop(std::string name);
+  void Stop(std::string name, int rank);
   void Release(std::string name);
 
  private:
-  struct Attempt {
+  struct Worker {
     PodRequest request;
-    // Empty until its Job has been made or seen.
-    std::string job_uid;
-    absl::Time next_creation = absl::InfinitePast();
-    bool job_seen = false;
-    bool has_secret = false;
     std::optional<PodStatus> last_pod;
     std::optional<absl::Time> pull_deadline;
     bool stopping = false;
@@ -69,18 +69,32 @@ class Fleet {
     bool ended = false;
   };
 
+  struct Attempt {
+    // By rank. Those that had ended under an earlier server are missing.
+    std::map<int, Worker> workers;
+    // Empty until its Job has been made or seen.
+    std::string job_uid;
+    absl::Time next_creation = absl::InfinitePast();
+    bool job_seen = false;
+    bool has_secret = false;
+  };
+
   // All that goes by one name.
   struct Group {
-    std::optional<Attempt> attempt;
+    std::string name;
+    Attempt attempt;
     // Unset: there is no Job. Otherwise whether Kubernetes is done with it.
     std::optional<bool> job_finished;
-    std::map<std::string, PodStatus> pods;
-    // The latest warnings about the Job, and about its pod.
+    // Why the Job makes no pods, if it is suspended.
+    std::string suspension;
+    // By rank, and then by name.
+    std::map<int, std::map<std::string, PodStatus>> pods;
+    // The latest warnings about the Job, and about one of its pods.
     std::string job_warning;
     std::string pod_warning;
     // The names of those that the API has agreed to delete.
     std::set<std::string> deleted;
-    absl::Time due = absl::InfinitePast();
+    absl::Time due = absl::InfiniteFuture();
   };
 
   void Post(std::function<void()> task);
@@ -92,14 +106,16 @@ class Fleet {
   void TakeEvent(const Json& event, bool gone);
   void TakeCurrency(Kind kind, const absl::Status& status);
   Group& Touch(const std::string& name);
+  void AdvanceBy(Group& group, absl::Time time);
 
-  void Advance(const std::string& name, Group& group);
-  absl::Status Tend(Group& group, Attempt& attempt);
-  absl::Status TendPod(Group& group, Attempt& attempt, const PodStatus& pod);
-  absl::Status Create(Group& group, Attempt& attempt);
+  void Advance(Group& group);
+  absl::Status Tend(Group& group, Worker& worker);
+  absl::Status TendPod(Group& group, Worker& worker, const PodStatus& pod);
+  absl::Status Create(Group& group, const PodRequest& request);
   absl::Status EnsureSecret(Attempt& attempt);
-  absl::Status Conclude(Group& group, Attempt& attempt);
-  absl::Status Remove(const std::string& name, Group& group);
+  absl::Status Conclude(Group& group, Worker& worker);
+  // Deletes the pods of one rank, or else the Job with all of them.
+  absl::Status Remove(Group& group, std::optional<int> rank);
   // Makes the call, unless another has just found the API away.
   absl::Status Ask(absl::FunctionRef<absl::Status()> call);
 
@@ -113,6 +129,8 @@ class Fleet {
   // Only the fleet's thread touches these while it runs.
   Api api_;
   std::map<std::string, Group> groups_;
+  // Each group that has a `due` time, so that news of one pod costs the others nothing.
+  std::set<std::pair<absl::Time, std::string>> agenda_;
   // Whether what is known of Jobs, and of pods, is up to date.
   std::map<Kind, absl::Status> currency_;
   absl::Status outage_;

@@ -8,7 +8,6 @@
 #include "base/digest.h"
 #include "base/gpu_context.h"
 #include "base/pod_layout.h"
-#include "base/spool_layout.h"
 #include "base/text.h"
 
 namespace trainshed::server::kubernetes {
@@ -71,6 +70,10 @@ Json JobContainer(const Blueprint& blueprint, const PodPlan& plan) {
                            Variable("LOGNAME", "trainshed")})}};
   // NVIDIA's images say "all", which would show a pod the GPUs that it did not ask for.
   if (plan.gpus == 0) container["env"].push_back(Variable("NVIDIA_VISIBLE_DEVICES", "void"));
+  if (plan.pods > 1) {
+    container["env"].push_back({{"name", pod::kAddressVariable},
+                                {"valueFrom", {{"fieldRef", {{"fieldPath", "status.podIP"}}}}}});
+  }
   Overlay(container, Find(At(blueprint.pod_template, "spec.containers"), "name", kJobContainer));
   Json mounts = Json::array({
       {{"name", kOwnVolume}, {"mountPath", pod::kOwnFolder}},
@@ -113,7 +116,7 @@ Json InjectContainer(const Blueprint& blueprint, const PodPlan& plan, const Json
   return container;
 }
 
-Json AvoidNodes(const std::vector<std::string>& nodes) {
+Json AvoidNodes(const std::set<std::string>& nodes) {
   Json term = {{"weight", 100}};
   for (const std::string& node : nodes) {
     term["preference"]["matchFields"].push_back(
@@ -122,6 +125,16 @@ Json AvoidNodes(const std::vector<std::string>& nodes) {
   Json spec;
   spec["affinity"]["nodeAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"].push_back(
       std::move(term));
+  return spec;
+}
+
+// Only a preference: two pods on one node still train.
+Json SpreadOverNodes(const PodPlan& plan) {
+  const Json own_pods = {{"labelSelector", {{"matchLabels", {{kNameLabel, plan.name}}}}},
+                         {"topologyKey", "kubernetes.io/hostname"}};
+  Json spec;
+  spec["affinity"]["podAntiAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"].push_back(
+      {{"weight", 100}, {"podAffinityTerm", own_pods}});
   return spec;
 }
 
@@ -141,7 +154,12 @@ Json PodSpec(const Blueprint& blueprint, const PodPlan& plan) {
                                    {"effect", "NoSchedule"}});
     Overlay(spec, At(blueprint.pod_template, "gpuSpec"));
   }
-  if (!plan.faulty_nodes.empty()) Overlay(spec, AvoidNodes(plan.faulty_nodes));
+  // Kubernetes weighs the two alike, and sharing a node is better than a faulty one.
+  if (!plan.faulty_nodes.empty()) {
+    Overlay(spec, AvoidNodes(plan.faulty_nodes));
+  } else if (plan.pods > 1) {
+    Overlay(spec, SpreadOverNodes(plan));
+  }
   const Json job = JobContainer(blueprint, plan);
   spec["containers"] = Json::array({job});
   Overlay(
@@ -232,10 +250,25 @@ Json JobManifest(const Blueprint& blueprint, const PodPlan& plan) {
                 {"ttlSecondsAfterFinished", absl::ToInt64Seconds(kKeepEndedJob)},
                 {"template", {{"metadata", metadata}, {"spec", PodSpec(blueprint, plan)}}}}}};
   job["metadata"]["name"] = plan.name;
+  // Kueue would take a pod that has it for a second workload.
+  job["spec"]["template"]["metadata"]["labels"].erase(kKueueLabel);
+  if (plan.pods == 1) return job;
+  // With a limit for the whole Job, one failed pod would have the others deleted before they had
+  // delivered their logs.
+  job["spec"].erase("backoffLimit");
+  Overlay(job["spec"], {{"completionMode", "Indexed"},
+                        {"completions", plan.pods},
+                        {"parallelism", plan.pods},
+                        {"backoffLimitPerIndex", 0}});
   return job;
 }
 
-Json SecretManifest(const Blueprint& blueprint, const PodPlan& plan, std::string_view job_uid) {
+Json SecretManifest(const Blueprint& blueprint, const PodPlan& plan,
+                    const std::vector<std::string>& assignments, std::string_view job_uid) {
+  Json data;
+  for (int rank = 0; rank < std::ssize(assignments); ++rank) {
+    data[pod::AssignmentFile(absl::StrCat(rank))] = absl::Base64Escape(assignments[rank]);
+  }
   Json metadata = Metadata(blueprint, plan);
   metadata["name"] = plan.name;
   metadata["ownerReferences"].push_back(
@@ -244,7 +277,7 @@ Json SecretManifest(const Blueprint& blueprint, const PodPlan& plan, std::string
           {"kind", "Secret"},
           {"metadata", std::move(metadata)},
           {"immutable", true},
-          {"data", {{spool::kAssignmentFile, absl::Base64Escape(plan.assignment)}}}};
+          {"data", std::move(data)}};
 }
 
 }  // namespace trainshed::server::kubernetes

@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,10 @@ namespace trainshed::server::kubernetes {
 // On every Job, pod and Secret: whose server it is, and the name of its Job.
 inline constexpr char kServerLabel[] = "trainshed/server";
 inline constexpr char kNameLabel[] = "trainshed/name";
+// Kubernetes puts it on each pod of a Job that has several.
+inline constexpr char kRankLabel[] = "batch.kubernetes.io/job-completion-index";
+// From the template. Kueue holds a Job that has it until there is quota for all of its pods.
+inline constexpr char kKueueLabel[] = "kueue.x-k8s.io/queue-name";
 
 inline constexpr char kJobContainer[] = "job";
 inline constexpr char kInjectContainer[] = "trainshed-inject";
@@ -43,6 +48,8 @@ struct PodPlan {
   std::string name;
   std::string job;
   int attempt = 0;
+  // How many pods it has. The rest is of each.
+  int pods = 1;
   std::string owner;
   // Empty: the operator's.
   std::string image;
@@ -56,10 +63,8 @@ struct PodPlan {
   // The owner's cache, as a folder of the claim.
   std::string cache;
   absl::Duration stop_grace;
-  // Where earlier attempts met a faulty GPU.
-  std::vector<std::string> faulty_nodes;
-  // A trainshed.v1.Assignment.
-  std::string assignment;
+  // Where earlier attempts met a faulty GPU, or were lost.
+  std::set<std::string> faulty_nodes;
 };
 
 // Reads an operator's pod template. INVALID_ARGUMENT for one that would break an attempt.
@@ -72,7 +77,9 @@ absl::Status CheckImageName(std::string_view image);
 std::string HomeOnClaim(std::string_view owner);
 
 Json JobManifest(const Blueprint& blueprint, const PodPlan& plan);
-// Kubernetes removes it along with the Job of that UID.
-Json SecretManifest(const Blueprint& blueprint, const PodPlan& plan, std::string_view job_uid);
+// It has a trainshed.v1.Assignment for each rank. Kubernetes removes it along with the Job of that
+// UID.
+Json SecretManifest(const Blueprint& blueprint, const PodPlan& plan,
+                    const std::vector<std::string>& assignments, std::string_view job_uid);
 
 }  // namespace trainshed::server::kubernetes

@@ -53,6 +53,7 @@ function jobHeading(job) {
     ["Ended", job.end_time && ago(job.end_time)],
     ["Priority", spec.priority !== 0 && String(spec.priority)],
     ["Preemptible", spec.preemptible && "yes"],
+    ["Nodes", spec.nodes > 1 && String(spec.nodes)],
     ["Folder", spec.workdir && isolated(spec.workdir)],
     ["Image", spec.image],
     ["Packages", spec.packages && isolated(packagesOf(spec.packages))],
@@ -93,6 +94,35 @@ function diagnosis(job) {
   );
 }
 
+function rankTable({ ranks, failed_rank, end_time }) {
+  const cells = (tag, texts) => texts.map((text) => html(tag, {}, text));
+  const outcome = ({ cause }) => ({ none: end_time ? "done" : "", cancelled: "stopped" })[cause];
+  const row = (rank) =>
+    html(
+      "tr",
+      { "data-key": rank.rank },
+      cells("td", [
+        String(rank.rank),
+        rank.node || "none yet",
+        size(rank.peak_host_bytes) +
+          (rank.peak_gpu_bytes > 0 ? `, GPU ${size(rank.peak_gpu_bytes)}` : ""),
+      ]),
+      html(
+        "td",
+        { title: rank.summary },
+        rank.rank === failed_rank
+          ? badge(outcome(rank) ?? rank.cause, "failed")
+          : (outcome(rank) ?? rank.cause),
+      ),
+    );
+  return html(
+    "table",
+    { class: "ranks", "aria-label": "Ranks" },
+    html("thead", {}, html("tr", {}, cells("th", ["Rank", "Node", "Peak memory", "End"]))),
+    html("tbody", {}, ranks.map(row)),
+  );
+}
+
 function attemptRow(attempt) {
   const { word, tone } = outcomeOf(attempt);
   const memory = usesOf(attempt).map((use, index) =>
@@ -105,7 +135,7 @@ function attemptRow(attempt) {
     ),
   );
   const notes = [
-    attempt.node && `On ${attempt.node}`,
+    attempt.ranks.length === 0 && attempt.node && `On ${attempt.node}`,
     attempt.microbatch > 0 && `Microbatch ${attempt.microbatch}`,
     attempt.resumed && (attempt.made_progress ? "Resumed, and saved something new" : "Resumed"),
     attempt.kept_file_count > 0 && `Its files are kept (${size(attempt.kept_bytes)})`,
@@ -127,6 +157,13 @@ function attemptRow(attempt) {
       memory,
       notes.map((note) => note && html("li", {}, note)),
     ),
+    attempt.ranks.length > 0 &&
+      html(
+        "details",
+        {},
+        html("summary", {}, count(attempt.ranks.length, "rank")),
+        rankTable(attempt),
+      ),
     (attempt.advice || attempt.evidence.length > 0) &&
       html(
         "details",
@@ -176,7 +213,11 @@ export class JobView {
     let caughtUp = true;
     const logged = this.#logged();
     this.#logSection.hidden = !logged;
-    if (logged) caughtUp = await this.#log.refresh(job.id, logged.number, Boolean(logged.end_time));
+    if (logged) {
+      const rank = this.#loggedRank();
+      const worker = rank > 0 ? `${logged.number}.r${rank}` : logged.number;
+      caughtUp = await this.#log.refresh(job.id, worker, Boolean(logged.end_time));
+    }
     for (const { number: attempt, end_time, progress } of job.attempts.slice(
       -MAX_CHARTED_ATTEMPTS,
     )) {
@@ -193,6 +234,12 @@ export class JobView {
   // The attempt whose log is shown: the latest, until the reader picks one.
   #logged() {
     return this.#job.attempts[this.#chosen.attempt - 1] ?? this.#job.attempts.at(-1);
+  }
+
+  // Of several nodes: the one that failed, or the first, until the reader picks one.
+  #loggedRank() {
+    const { ranks, failed_rank } = this.#logged();
+    return ranks[this.#chosen.rank]?.rank ?? failed_rank ?? 0;
   }
 
   draw() {
@@ -213,10 +260,17 @@ export class JobView {
     );
     const numbers = job.attempts.map((attempt) => String(attempt.number));
     const logged = String(this.#logged().number);
+    const ranks = this.#logged().ranks.map(({ rank }) => String(rank));
+    const rank = String(this.#loggedRank());
+    const whose = [numbers.length > 1 && `attempt ${logged}`, ranks.length > 0 && `rank ${rank}`]
+      .filter(Boolean)
+      .join(", ");
     update(
       this.#logHeading,
-      html("h2", {}, numbers.length > 1 ? `Log of attempt ${logged}` : "Log"),
+      html("h2", {}, whose ? `Log of ${whose}` : "Log"),
       choices("attempt", "The attempt whose log is shown", numbers, logged),
+      ranks.length > 0 && html("span", { class: "muted" }, "Rank"),
+      choices("rank", "The rank whose log is shown", ranks, rank),
     );
   }
 

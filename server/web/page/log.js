@@ -39,8 +39,8 @@ export class Log {
   }
 
   // `ended`: the attempt had ended before this call. False while there is more to fetch at once.
-  async refresh(job, attempt, ended) {
-    const path = `jobs/${job}/${attempt}/log`;
+  async refresh(job, worker, ended) {
+    const path = `jobs/${job}/${worker}/log`;
     if (path !== this.#path) await this.#openAtEnd(path);
     if (this.#wantsEarlier) await this.#addEarlier();
     let caughtUp = this.#complete;

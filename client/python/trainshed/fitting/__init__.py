@@ -46,7 +46,8 @@ def fit(
         raise ValueError("the model is not compiled; call model.compile(...) first")
     own = {*inspect.signature(model.fit).parameters, *inspect.signature(keras.Model.fit).parameters}
     options = {name: value for name, value in keywords.items() if name not in own}
-    read_options(options)
+    if read_options(options).get("nodes", 1) > 1:
+        raise InvalidOption("nodes: fit trains on one node; for several, submit a script")
 
     with contextlib.nullcontext(client) if client else connect() as connected:
         for_keras = {name: value for name, value in keywords.items() if name in own}

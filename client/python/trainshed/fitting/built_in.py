@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import json
 import random
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ import numpy
 
 from trainshed.errors import InvalidOption, ServerError, Unsupported
 from trainshed.files.temporary import scratch_folder
-from trainshed.fitting.call import FitCall, path_of, show_to_the_end, split_key
+from trainshed.fitting.call import FitCall, await_plan, path_of, show_to_the_end, split_key
+from trainshed.job import Job
 
 _INPUTS = "$TRAINSHED_INPUT_DIR/"
 _PASSED_ON = ("batch_size", "epochs", "initial_epoch", "validation_split")
 _TRANSLATED = ("shuffle", "verbose", "validation_data")
+_REFUSAL = re.compile("trainshed-trainer: (unsupported|user_error): (?:model: )?(.+)")
 
 
 def _check_keywords(keywords: dict[str, Any]) -> None:
@@ -147,8 +150,18 @@ def _save(model: Any, path: Path) -> None:
         raise Unsupported(f"the model cannot be saved: {str(error).strip()[:200]}") from error
 
 
+def _raise_if_refused(job: Job[Any]) -> None:
+    """On Kubernetes a pod checks the files, so a refusal comes as the end of the job."""
+    status = await_plan(job)
+    for line in status.last_attempt.evidence if status.unplanned and status.last_attempt else ():
+        if refusal := _REFUSAL.fullmatch(line):
+            job.remove(force=True)
+            kind = Unsupported if refusal[1] == "unsupported" else InvalidOption
+            raise kind(refusal[2])
+
+
 def fit(call: FitCall) -> Any:
-    """Raises Unsupported before any job is queued."""
+    """Raises Unsupported before anything is trained."""
     model = call.model
     _check_keywords(call.keywords)
     _check_what_no_file_holds(model)
@@ -168,6 +181,7 @@ def fit(call: FitCall) -> Any:
             if error.code not in kinds:
                 raise
             raise kinds[error.code](str(error).removeprefix("model: ")) from None
+    _raise_if_refused(job)
     show_to_the_end(job)
     job.result()
 

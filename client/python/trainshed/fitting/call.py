@@ -6,6 +6,7 @@ import codecs
 import contextlib
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, TextIO, cast
@@ -17,6 +18,7 @@ from trainshed.errors import TrainshedError
 from trainshed.job import Job
 from trainshed.narrator import Console, Narrator
 from trainshed.options import read_options
+from trainshed.records import JobStatus
 from trainshed.spec import runs_in_place
 
 
@@ -78,15 +80,30 @@ class _Text:
         return len(data)
 
 
-def show_to_the_end(job: Job[Any]) -> None:
-    """Prints the job's output until it ends. If that is cut short, it cancels the job."""
-    narrator = Narrator(Console(*(cast(BinaryIO, _Text(s)) for s in (sys.stdout, sys.stderr))))
+@contextlib.contextmanager
+def _narrating(job: Job[Any]) -> Iterator[Narrator]:
+    """If what it is used for is cut short, it cancels the job."""
     try:
-        with job.follow(["stdout", "stderr", "notice"]) as updates:
-            for update in updates:
-                narrator.show(update)
+        yield Narrator(Console(*(cast(BinaryIO, _Text(s)) for s in (sys.stdout, sys.stderr))))
     except BaseException:
         with contextlib.suppress(TrainshedError):
             job.cancel()
         raise
+
+
+def await_plan(job: Job[Any]) -> JobStatus:
+    """Says what the job waits for, until its files have been checked or it has ended."""
+    with _narrating(job) as narrator, job.follow() as updates:
+        for update in updates:
+            if not update.status.unplanned or update.status.ended:
+                break
+            narrator.show(update)
+    return update.status
+
+
+def show_to_the_end(job: Job[Any]) -> None:
+    """Prints the job's output until it ends."""
+    with _narrating(job) as narrator, job.follow(["stdout", "stderr", "notice"]) as updates:
+        for update in updates:
+            narrator.show(update)
     narrator.finish(job.status())

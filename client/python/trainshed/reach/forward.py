@@ -21,8 +21,11 @@ _CONNECT_AGAIN_AFTER = 0.2
 class Forward:
     """Made by `Job.forward`. It serves in the background, through retries, until it is closed."""
 
-    def __init__(self, connection: Connection, job_id: str, port: int, local: int | None) -> None:
+    def __init__(
+        self, connection: Connection, job_id: str, rank: int, port: int, local: int | None
+    ) -> None:
         self._connection, self._job_id, self._remote = connection, job_id, port
+        self._rank = rank
         self._closed = threading.Event()
         self._channels: set[Channel] = set()
         self._is_refused = False
@@ -68,7 +71,7 @@ class Forward:
     def _reach(self) -> Channel:
         deadline = None
         while not self._closed.is_set():
-            channel = Channel(self._connection, self._job_id, port=self._remote)
+            channel = Channel(self._connection, self._job_id, port=self._remote, rank=self._rank)
             self._channels.add(channel)
             try:
                 channel.open()

@@ -28,6 +28,7 @@ class Follower(Iterator[Update]):
         *,
         snapshot: bool,
         single_attempt: bool,
+        rank: int | None = None,
     ) -> None:
         self._connection = connection
         self._request = message_class("FollowJobRequest")(
@@ -36,6 +37,7 @@ class Follower(Iterator[Update]):
             streams=[enum_number("LogStream", stream) for stream in streams],
             snapshot=snapshot,
             single_attempt=single_attempt,
+            rank=rank,
         )
         self._closed = threading.Event()
         self._call: Any = None

@@ -123,6 +123,8 @@ def to_status(job: Message) -> records.JobStatus:
         command=command,
         checkout=checkout,
         has_terminal=job.spec.HasField("terminal"),
+        nodes=job.spec.nodes or 1,
+        unplanned=job.spec.unplanned,
         group=job.spec.run.group,
         point=job.spec.run.point,
         parameters={each.name: each.value for each in job.spec.run.parameters},

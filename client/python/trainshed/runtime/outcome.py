@@ -17,8 +17,17 @@ if TYPE_CHECKING:
 FOLDER = ".trainshed/outcome"
 
 
+def folder_of(rank: int | None) -> str:
+    """Any of a job's nodes may raise, and they share the output folder."""
+    return f"{FOLDER}-{rank}" if rank else FOLDER
+
+
+def _own_rank() -> int:
+    return int(os.environ.get("TRAINSHED_NODE_RANK", "0"))
+
+
 def _job_folder() -> Path:
-    return Path(os.environ["TRAINSHED_OUTPUT_DIR"], FOLDER)
+    return Path(os.environ["TRAINSHED_OUTPUT_DIR"], folder_of(_own_rank()))
 
 
 def _write(value: object, name: str) -> None:
@@ -37,7 +46,7 @@ def clear() -> None:
 
 def write_value(value: object) -> None:
     # With no results to fetch, retention is free to drop the job.
-    if value is not None:
+    if value is not None and _own_rank() == 0:
         _write(value, "value")
 
 

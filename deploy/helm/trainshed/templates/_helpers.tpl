@@ -62,7 +62,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
   "kube-template" "/etc/trainshed/pod/template.json"
   "kube-worker-image" (include "trainshed.image" .)
   "kube-image" ($values.jobs.image | default (include "trainshed.image" .)) -}}
-{{- range $key := list "memory" "maxMemory" "maxPending" "pullTimeout" "gpus" "gpuSharing" "gpuMemory" -}}
+{{- range $key := list "memory" "maxMemory" "maxPending" "pullTimeout" "gangTimeout" "nodeTimeout" "gpus" "gpuSharing" "gpuMemory" -}}
 {{- $_ := set $flags (printf "kube-%s" (kebabcase $key)) (get $values.jobs $key) -}}
 {{- end -}}
 {{- if $values.http.enabled -}}
