@@ -52,7 +52,9 @@ v1::AttemptResult ToResult(const Observation& seen, const OutputFindings& findin
   if (const std::optional<Stuck>& stuck = seen.standstill) {
     result.mutable_standstill()->set_location(stuck->location);
     result.mutable_standstill()->set_suspicion(stuck->suspicion);
-    if (stuck->rank && !result.has_process_rank()) result.set_process_rank(*stuck->rank);
+    // After a failure, a process that still stood there is not the one that failed.
+    const bool stood = ending.intervention != Intervention::kNone && !cut_short;
+    if (stuck->rank && stood) result.set_process_rank(*stuck->rank);
   }
   result.set_peak_host_bytes(ending.peak_host);
   result.set_hit_budget(ending.intervention == Intervention::kOverBudget ||

@@ -6,6 +6,7 @@ import json
 import queue
 import ssl
 import subprocess
+import sys
 import threading
 import urllib.parse
 
@@ -36,6 +37,11 @@ class ScriptedApi(http.server.ThreadingHTTPServer):
                 self.shutdown()
                 for events in self.streams:
                     events.put(None)
+
+    def handle_error(self, request, client_address):
+        """A server that stops hangs up on its watches."""
+        if not isinstance(sys.exception(), OSError):
+            super().handle_error(request, client_address)
 
     def on_watch(self, kind, version, token, events):
         if kind == "pods":

@@ -1,15 +1,18 @@
 """The Helm chart on a real control plane, with the real server in its pod."""
 
+import re
 import shutil
 import ssl
 import subprocess
 import urllib.request
 
 import pytest
+import yaml
 from cluster import Cluster, Release
 from cluster.api import Api, path_of
+from cluster.helm import CHART, helm
 
-from harness import Shed
+from harness import ROOT, Shed, wait_until
 
 pytestmark = [pytest.mark.full, pytest.mark.release_only]
 
@@ -123,3 +126,20 @@ def test_copies_of_the_claims_restore_it_elsewhere(cluster, tmp_path):
         attempts = shed.wait(job)["attempts"]
         assert [attempt["cause"] for attempt in attempts] == ["worker_lost", "none"]
         assert shed.logs(job, "--attempt=2").stdout == b"2345\n"
+
+
+def test_the_files_of_the_k3s_page_are_accepted(cluster, tmp_path):
+    page = (ROOT / "docs/k3s.md").read_text()
+    files = dict(re.findall(r"```yaml\n# (\S+)\n(.*?)```", page, re.DOTALL))
+    namespace = cluster.add_namespace()
+    volume, claim = yaml.safe_load_all(files["jobs.yaml"])
+    cluster.api.post("/api/v1/persistentvolumes?fieldValidation=Strict", volume)
+    claims = path_of("persistentvolumeclaims", namespace)
+    cluster.api.post(f"{claims}?fieldValidation=Strict", claim)
+    wait_until(lambda: cluster.api.get(f"{claims}/shared-jobs")["status"]["phase"] == "Bound")
+    (tmp_path / "values.yaml").write_text(files["values.yaml"])
+    flags = (f"--namespace={namespace}", f"--values={tmp_path}/values.yaml")
+    helm("install", "trainshed", CHART, *flags, kubeconfig=cluster.kubeconfig)
+    [server] = cluster.api.items(f"/apis/apps/v1/namespaces/{namespace}/statefulsets")
+    assert "--kube-claim=shared-jobs" in server["spec"]["template"]["spec"]["containers"][0]["args"]
+    cluster.remove_namespace(namespace)

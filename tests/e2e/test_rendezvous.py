@@ -1,4 +1,4 @@
-"""Each attempt has a port of its own for torchrun and the like, unless its user chose one."""
+"""Several ranks on one host: each attempt has a port of its own, and a failed rank is named."""
 
 import re
 import sys
@@ -62,3 +62,61 @@ def test_a_job_that_a_job_submits_gets_another_port(shed):
         shed, "--", "sh", "-c", 'echo $MASTER_PORT; "$@"', "sh", shed.program, "run", *SHOW
     )
     assert outer != inner == same
+
+
+def test_one_host_refuses_several_nodes_and_says_what_to_use(shed):
+    refusal = shed.cli("run", "--nodes=2", "--", "true", check=False).stderr
+    assert b"--nodes 2 needs a server on Kubernetes" in refusal
+    assert b"--gpus N" in refusal
+    assert not shed.json("list")
+    assert ports(shed, "--nodes=1", *SHOW)[0].isdigit()
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nodes=257 true", "must be from 1 to 256"),
+        (
+            "--nodes=2 torchrun --nproc-per-node 2 --standalone t.py",
+            "--standalone keeps the job's 2",
+        ),
+        ("--nodes=2 python -m torch.distributed.run --nnodes=1 t.py", "--nnodes=1 keeps"),
+        ("--nodes=2 torchrun t.py --standalone", "needs a server on Kubernetes"),
+    ],
+)
+def test_a_job_whose_nodes_could_not_work_together_is_refused(shed, words, message):
+    assert message in shed.cli("submit", *words.split(), check=False).stderr.decode()
+
+
+FAILING_RANK = """
+import ctypes, os, sys, torch, torch.distributed as dist
+def work(rank):
+    dist.init_process_group("gloo", rank=rank, world_size=2)
+    if rank == 1:
+        ctypes.string_at(0) if sys.argv[1] == "crash" else {}["label"]
+    dist.barrier()
+if "RANK" in os.environ:
+    work(int(os.environ["RANK"]))
+elif __name__ == "__main__":
+    os.environ["MASTER_ADDR"] = "localhost"
+    torch.multiprocessing.spawn(work, nprocs=2)
+"""
+TORCHRUN = "-m torch.distributed.run --nproc-per-node=2"
+
+
+@pytest.mark.release_only
+@pytest.mark.parametrize(
+    ("launcher", "fault", "cause"),
+    [
+        (TORCHRUN, "crash", "native_crash"),
+        pytest.param(TORCHRUN, "raise", "user_error", marks=pytest.mark.full),
+        pytest.param("", "crash", "native_crash", marks=pytest.mark.full),
+        pytest.param("", "raise", "user_error", marks=pytest.mark.full),
+    ],
+)
+def test_the_rank_that_failed_is_named_and_not_one_that_lost_it(shed, launcher, fault, cause):
+    (shed.workdir / "rank.py").write_text(FAILING_RANK)
+    command = [sys.executable, *launcher.split(), "rank.py", fault]
+    job = shed.wait(shed.submit("--memory=2G", "--retries=0", "--", *command))
+    assert causes(job) == [cause]
+    assert job["summary"].endswith(", in rank 1, at rank.py:6.")

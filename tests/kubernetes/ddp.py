@@ -23,7 +23,6 @@ def strike(fault):
     elif fault == "raise":
         raise ValueError("a bad batch")  # the raise
     elif fault == "wait":
-        print("waiting", flush=True)
         while not (saves / "go.lock").exists():
             time.sleep(0.05)
 

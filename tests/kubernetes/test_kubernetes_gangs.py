@@ -210,6 +210,25 @@ except trainshed.JobFailed as failure:
     assert run_python(user, "-c", program).stdout == b"0\nKeyError('of rank 1') 1\n"
 
 
+def test_a_pod_that_is_deleted_before_its_dead_node_starts_it_is_not_waited_for(cluster, tmp_path):
+    for name in ("alive", "dead"):
+        cluster.add_node(name, labels={"pool": "frail"}, resources={"pods": 1})
+    cluster.power_off("dead")
+    with Release(cluster, in_pool("frail")) as release:
+        user = Shed(tmp_path)
+        release.login(user, "ann")
+        job_id = user.submit("--nodes=2", "true")
+        waits_for(user, job_id, "to start on node dead")
+        cluster.add_node("spare", labels={"pool": "frail"}, resources={"pods": 1})
+        # As Kubernetes does with the pods of a node that it has not heard from for minutes.
+        [pod] = (p for p in cluster.pods(release.namespace) if p["spec"].get("nodeName") == "dead")
+        cluster.api.delete(path_of("pods", release.namespace, pod["metadata"]["name"]))
+        assert causes(user.wait(job_id)) == ["worker_lost", "none"]
+        cluster.api.delete(
+            path_of("pods", release.namespace, pod["metadata"]["name"]), gracePeriodSeconds=0
+        )
+
+
 def test_an_image_that_cannot_be_pulled_fails_the_gang(user):
     job = user.wait(user.submit("--nodes=2", "--image=nowhere/none:1", "true"))
     assert causes(job) == ["missing_dependency"]

@@ -50,6 +50,24 @@ def test_whole_gpus_go_to_one_job_at_a_time(cluster, gpus, tmp_path, vendor):
         assert causes(shed.wait(capped)) == ["device_oom"]
 
 
+def test_each_node_of_a_gang_has_its_gpus_and_the_fullest_is_recorded(cluster, gpus, tmp_path):
+    for number in range(2):
+        cluster.add_node(f"pair-{number}", resources={"nvidia.com/gpu": 2}, labels={"pool": "pair"})
+        gpus.add("nvidia", 16 * GIB)
+    shed = Shed(tmp_path)
+    values = in_pool("pair", with_driver(gpus), gpus="nvidia", gpuMemory="16Gi")
+    with Release(cluster, values, security="privileged") as release:
+        release.login(shed, "alice", "--max-gpus=4")
+        refused = shed.cli("submit", "--nodes=3", "--gpus=2", "true", check=False)
+        assert b"it asks for 6 GPUs, and its owner's quota is 4" in refused.stderr
+        script = 'echo $PET_NPROC_PER_NODE ${RANK-none}; exec "$@" alloc=$((NODE_RANK + 1))G'
+        job = shed.wait(shed.submit("--nodes=2", "--gpus=2", "sh", "-c", script, "sh", *GPU_JOB))
+        assert shed.logs(job["id"]).stdout.startswith(b"2 none\n")
+        [attempt] = job["attempts"]
+        assert [rank["peak_gpu_bytes"] for rank in attempt["ranks"]] == [1 * GIB, 2 * GIB]
+        assert attempt["devices"][0]["peak_bytes"] == 2 * GIB
+
+
 def test_through_hami_a_job_asks_for_the_size_that_was_measured(cluster, gpus, tmp_path):
     offered = {"nvidia.com/gpu": 10, "nvidia.com/gpumem": 16384}
     cluster.add_node("hami", resources=offered, labels={"pool": "hami"})

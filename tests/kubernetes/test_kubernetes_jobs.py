@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ from cluster.api import path_of
 from cluster.release import build_libraries
 from pods import HOLD, in_pool, let_go, name_of, objects, pod_of, shell, waits_for
 
-from harness import HOG, MIB, Shed, causes, wait_until
+from harness import HOG, MIB, ROOT, Shed, causes, wait_until
 from kernel_driver import SEGFAULT, Notebook, install_kernel
 
 pytestmark = [pytest.mark.full, pytest.mark.release_only]
@@ -92,7 +93,7 @@ def test_the_installed_worker_and_trainer_need_only_the_c_library(cluster, tree,
         fit(shed)
 
 
-def fit(shed):
+def make_model_and_data(shed):
     make = """
 import keras, numpy as np
 model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
@@ -104,6 +105,10 @@ np.save("y.npy", x.sum(axis=1, keepdims=True))
 """
     env = shed.env | {"KERAS_BACKEND": "jax"}
     subprocess.run([sys.executable, "-c", make], cwd=shed.workdir, env=env, check=True)
+
+
+def fit(shed):
+    make_model_and_data(shed)
     data = ("model.keras", "--x=x.npy", "--y=y.npy")
     shed.cli("fit", *data, "--epochs=5", "--output=out.keras", "--history=history.json")
     assert json.loads((shed.workdir / "history.json").read_text())["history"]["loss"][-1] < 1e-3
@@ -113,6 +118,50 @@ np.save("y.npy", x.sum(axis=1, keepdims=True))
 def test_fit_trains_in_a_pod(user):
     fit(user)
     assert user.json("list")[0]["attempts"][0]["host_budget_source"] == "planned"
+
+
+def test_fit_checks_its_files_in_a_pod_that_has_the_jobs_mounts(cluster, tmp_path):
+    shed = Shed(tmp_path)
+    make_model_and_data(shed)
+    (tmp_path / "sets").mkdir()
+    for name in ("x.npy", "y.npy"):
+        (shed.workdir / name).rename(tmp_path / "sets" / name)
+    container = {"name": "job", "volumeMounts": [{"name": "data", "mountPath": "/data"}]}
+    volume = {"name": "data", "hostPath": {"path": str(tmp_path / "sets")}}
+    values = in_pool("usual", {"containers": [container], "volumes": [volume]})
+    with Release(
+        cluster, values | {"settings": {"data-folder": ["data=/data"]}}, security="privileged"
+    ) as release:
+        release.login(shed, "alice")
+        command = ("fit", "--mount=data:sets", "model.keras", "--x=sets/x.npy")
+        trained = shed.cli(*command, "--y=sets/y.npy", "--output=out.keras")
+        assert b"least_host" not in trained.stdout + trained.stderr
+        [attempt] = shed.json("list")[0]["attempts"]
+        assert attempt["host_budget_source"] == "planned"
+        for flags, words in (
+            (["--y=sets/none.npy"], b"none.npy"),
+            (["--y=sets/y.npy", "--memory=2M"], b"to train on one example at a time"),
+        ):
+            refused = shed.cli(*command, *flags, "--output=other.keras", check=False)
+            assert refused.returncode != 0
+            assert words in refused.stderr
+
+
+def test_fit_falls_back_to_keras_when_the_pod_finds_a_layer_that_the_trainer_lacks(user):
+    program = """
+import keras, numpy as np, trainshed
+model = keras.Sequential([keras.Input((4,)), keras.layers.UnitNormalization(), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+data = np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
+print(list(trainshed.fit(model, *data, verbose=0, memory="2G").history))
+"""
+    env = user.env | {"KERAS_BACKEND": "jax", "PYTHONPATH": str(ROOT / "client/python")}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=user.workdir, env=env, capture_output=True, check=False
+    )
+    assert done.stdout == b"['loss']\n", done.stderr
+    assert re.search(b"training with Keras itself.*UnitNormalization", done.stderr)
+    assert [job["state"] for job in user.json("list")] == ["succeeded"]
 
 
 def test_a_kernel_keeps_its_variables_through_a_crash_and_an_eviction(cluster, release, user):

@@ -99,7 +99,7 @@ def test_a_hang_is_put_on_the_rank_whose_stack_differs(user, undisturbed):
 
 def test_a_node_that_goes_silent_is_given_up_and_avoided(cluster, user, undisturbed):
     job_id = train(user, "--env=FAULT=wait")
-    wait_until(lambda: "waiting" in log_of(user, job_id, 1), 180)
+    wait_until(lambda: "wait strikes" in log_of(user, job_id, 1), 180)
     node = user.status(job_id)["attempts"][0]["ranks"][1]["node"]
     cluster.power_off(node)
     job = user.wait(job_id)
@@ -120,7 +120,7 @@ def objects_on(cluster, node):
 
 def test_a_restart_of_the_server_disturbs_no_rank(release, user, undisturbed):
     job_id = train(user, "--env=FAULT=wait")
-    wait_until(lambda: "waiting" in log_of(user, job_id, 1), 180)
+    wait_until(lambda: "wait strikes" in log_of(user, job_id, 1), 180)
     stacks = user.cli("stack", job_id).stdout.decode().split("Node rank ")[1:]
     assert ["in strike" in stack for stack in stacks] == [False, True, False]
     release.kill_server()
@@ -145,8 +145,7 @@ def test_a_node_with_several_processes_names_the_one_that_failed(user):
     command = ("torchrun", "--nproc-per-node=2", "ddp.py")
     job = user.wait(user.submit("--nodes=2", *flags, "--", *command))
     assert causes(job) == ["native_crash"]
-    # The launcher says which only if it exits before the other node's loss of contact stops it.
-    assert re.match(r"Rank (3 on node box-\d+ \(node rank 1\)|1 on node box-\d+): ", job["summary"])
+    assert re.match(r"Rank 3 on node box-\d+ \(node rank 1\): ", job["summary"])
 
 
 SUM_OF_RANKS = {
@@ -171,8 +170,14 @@ SUM_OF_RANKS = {
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
-        trainer = lightning.Trainer(num_nodes=2, max_steps=1, logger=False)
+        trainer = lightning.Trainer(max_steps=1, logger=False)
         trainer.fit(Net(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+    """,
+    "fabric": """
+        import lightning, torch
+        fabric = lightning.Fabric()
+        fabric.launch()
+        print("total", int(fabric.all_gather(torch.tensor(fabric.global_rank + 1)).sum()))
     """,
     "accelerate": """
         import accelerate, torch
@@ -203,6 +208,7 @@ SUM_OF_RANKS = {
         ("plain", "python"),
         ("plain", "torchrun --rdzv-backend=c10d --rdzv-id=7"),
         ("lightning", "python"),
+        ("fabric", "python"),
         ("accelerate", "accelerate launch"),
         ("jax", "python"),
         ("keras", "python"),

@@ -53,7 +53,10 @@ class ClusterPoolTest : public testing::Test {
                                   recovery_ = end.recovery;
                                 },
                                 [](const SetBudget&) { ADD_FAILURE() << "a pod was resized"; },
-                                [](const StopAttempt&) { ADD_FAILURE() << "a pod was stopped"; },
+                                [&](const StopAttempt& stop) {
+                                  EXPECT_EQ(stop.stop.kind, StopKind::kPreempt);
+                                  preempted_.push_back(stop.job);
+                                },
                                 [](const auto&) {}},
                  action);
     }
@@ -68,6 +71,7 @@ class ClusterPoolTest : public testing::Test {
   std::optional<Scheduler> scheduler_;
   std::map<JobId, StartAttempt> running_;
   std::string recovery_;
+  std::vector<JobId> preempted_;
   int64_t last_id_ = 0;
 };
 
@@ -168,6 +172,22 @@ TEST_F(ClusterPoolTest, GpusAreWholeUnlessTheyCanBeShared) {
   End(part, {.cause = Cause::kDeviceOom, .gpu_needed = GiB(10)});
   EXPECT_GT(Budget(part, 1), GiB(10));
   EXPECT_LT(Budget(part, 1), GiB(11));
+}
+
+TEST_F(ClusterPoolTest, AsManyPreemptibleJobsLeaveAsAGangLacksNodes) {
+  for (int count = 0; count < 3; ++count) Apply(Placed{Submit({.preemptible = true}), 1});
+  const JobId gang = Submit({.priority = 1, .nodes = 5});
+  Apply(GangCounted{gang, 1, /*placed=*/1});
+  EXPECT_THAT(preempted_, testing::IsEmpty());
+  Apply(GangCounted{gang, 1, /*placed=*/3});
+  EXPECT_THAT(preempted_, testing::SizeIs(2));
+}
+
+TEST_F(ClusterPoolTest, AQuotaCountsEveryPodOfAGang) {
+  Apply(QuotaChanged{"", {.host = GiB(6)}});
+  EXPECT_FALSE(scheduler_->CheckFits({.memory = Cap{GiB(4), GiB(4)}, .nodes = 2}).ok());
+  EXPECT_EQ(Budget(Submit({.nodes = 3})), GiB(2));
+  EXPECT_THAT(scheduler_->WaitReason(Submit()), HasSubstr("its owner has 6 GiB of the 6 GiB"));
 }
 
 TEST_F(ClusterPoolTest, WhatCanNeverFitIsRefusedWithTheNumbers) {

@@ -225,7 +225,8 @@ TEST_F(CoordinatorTest, AWorkerThatFailsStopsTheOthersAndGivesTheAttemptItsCause
   ASSERT_TRUE(Report(v1::CAUSE_CANCELLED, kFirst, /*obeyed_stop=*/true).ok());
   coordinator_->OnEnded(kFirst, {});
   EXPECT_EQ(Get(1).attempts(0).cause(), v1::CAUSE_NATIVE_CRASH);
-  EXPECT_THAT(executor_.TakeCalls(), ElementsAre("release 1.1", "release 1.1.r1", "start 1.2"));
+  EXPECT_THAT(executor_.TakeCalls(),
+              ElementsAre("release 1.1", "release 1.1.r1", "start 1.2", "start 1.2.r1"));
 }
 
 TEST_F(CoordinatorTest, AGangStartsOnlyOnceAllAreReadyEvenAcrossARestart) {

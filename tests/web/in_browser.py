@@ -9,13 +9,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from cluster import Cluster, Release
 from selenium import webdriver
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
 from visitor import Visitor, link_for
 
 from browser import chromium
-from harness import GIB, ROOT, Gate, python, wait_until
+from harness import GIB, ROOT, Gate, Shed, python, wait_until
 from standins import GPU_JOB
 
 MARKUP = "<b id=injected>bold</b> & </pre>"
@@ -341,3 +342,26 @@ def test_off_loopback_the_page_has_tls(page, shed):
     page.click("#proceed-link")
     page.wait_for(".device", "Host memory")
     assert page.driver.current_url.startswith("https://127.0.0.1:")
+
+
+def test_a_job_on_several_nodes_opens_at_the_rank_that_failed(page, tmp_path):
+    shed = Shed(tmp_path)
+    with Cluster(tmp_path / "cluster") as cluster:
+        for number in range(3):
+            cluster.add_node(f"gpu-box-{number}")
+        release = Release(cluster, {"jobs": {"memory": "256Mi"}})
+        release.login(shed, "ann")
+        script = (
+            'echo "I am $NODE_RANK"; [ $NODE_RANK = 2 ] || exec sleep 600; sleep 1; kill -SEGV $$'
+        )
+        job_id = shed.submit("--nodes=3", "--retries=0", "--", "sh", "-c", script)
+        shed.wait(job_id)
+        address = cluster.forward(release.http_port)
+        page.driver.get(re.sub("//[^/]+", f"//{address}", link_for(shed, job_id), count=1))
+        page.wait_for("#diagnosis", "Rank 2 on node gpu-box-")
+        page.wait_for(".log", "I am 2")
+        page.click("#attempts summary")
+        assert page.each(".ranks td:last-child") == ["stopped", "stopped", "native_crash"]
+        page.look("ranks")
+        page.click("button[name=rank][value='1']")
+        page.wait_for(".log", "I am 1")

@@ -18,7 +18,7 @@ namespace {
 using ::testing::ElementsAre;
 
 constexpr absl::Time kStart = absl::FromUnixSeconds(1000);
-constexpr AttemptId kAttempt = {JobId{1}, 1};
+constexpr WorkerId kWorker = {{JobId{1}, 1}};
 
 TEST(PassesTest, APassIsGoodUntilItIsTakenOrTooOld) {
   Passes passes(absl::Minutes(5));
@@ -114,7 +114,7 @@ class MemoryHistoryTest : public ScratchFolderTest {
 
   std::string Lines() const { return ReadMemoryHistory(file_, 0).value(); }
 
-  const Path file_ = MemoryHistoryFile({root_}, {kAttempt});
+  const Path file_ = MemoryHistoryFile({root_}, kWorker);
   bool has_room_ = true;
   MemoryRecorder recorder_{file_, [this](Bytes) { return has_room_; }};
 };
@@ -146,8 +146,8 @@ TEST_F(MemoryHistoryTest, ADayTakesFewLines) {
 class LogWindowTest : public ScratchFolderTest {
  protected:
   void Append(LogStream stream, const std::string& payload) {
-    const Bytes size = logs_.Size({kAttempt});
-    CHECK_OK(logs_.Append({kAttempt}, size, EncodeFrame({stream, payload}, size)));
+    const Bytes size = logs_.Size(kWorker);
+    CHECK_OK(logs_.Append(kWorker, size, EncodeFrame({stream, payload}, size)));
   }
 
   static std::string TextOf(const LogWindow& window) {
@@ -170,30 +170,30 @@ TEST_F(LogWindowTest, WindowsInEitherDirectionHoldEveryByteOnce) {
     (is_metric ? metrics : text) += payload;
   }
   std::string forward;
-  for (Bytes at = 0; at < logs_.Size({kAttempt});) {
-    const LogWindow window = ReadLogFrom(logs_, kAttempt, at, LogPart::kText).value();
+  for (Bytes at = 0; at < logs_.Size(kWorker);) {
+    const LogWindow window = ReadLogFrom(logs_, kWorker, at, LogPart::kText).value();
     ASSERT_GT(window.end, at);
     forward += TextOf(window);
     at = window.end;
   }
   std::string backward;
   for (Bytes at = GiB(1); at > 0;) {
-    const LogWindow window = ReadLogUpTo(logs_, kAttempt, at).value();
+    const LogWindow window = ReadLogUpTo(logs_, kWorker, at).value();
     ASSERT_LT(window.start, at);
     backward.insert(0, TextOf(window));
     at = window.start;
   }
   EXPECT_TRUE(forward == text);
   EXPECT_TRUE(backward == text);
-  EXPECT_TRUE(TextOf(ReadLogFrom(logs_, kAttempt, 0, LogPart::kMetrics).value()) == metrics);
+  EXPECT_TRUE(TextOf(ReadLogFrom(logs_, kWorker, 0, LogPart::kMetrics).value()) == metrics);
 }
 
 TEST_F(LogWindowTest, WaitsForAFrameThatIsHalfThere) {
   Append(LogStream::kStdout, "whole");
-  const Bytes size = logs_.Size({kAttempt});
+  const Bytes size = logs_.Size(kWorker);
   const std::string frame = EncodeFrame({LogStream::kStdout, "half"}, size);
-  CHECK_OK(logs_.Append({kAttempt}, size, frame.substr(0, 10)));
-  const LogWindow window = ReadLogUpTo(logs_, kAttempt, GiB(1)).value();
+  CHECK_OK(logs_.Append(kWorker, size, frame.substr(0, 10)));
+  const LogWindow window = ReadLogUpTo(logs_, kWorker, GiB(1)).value();
   EXPECT_EQ(TextOf(window), "whole");
   EXPECT_EQ(window.end, size);
 }

@@ -62,7 +62,8 @@ void TellLaunchers(const v1::ClaimAttemptResponse& claim_response, const v1::Mee
   const int nodes = claim_response.workers();
   const int rank = claim_response.rank();
   const int each = ProcessesOnEachNode(claim_response);
-  set({"PET_NNODES", "KERAS_DISTRIBUTION_NUM_PROCESSES"}, nodes);
+  set({"PET_NNODES", "PL_TRAINER_NUM_NODES", "LT_NUM_NODES", "KERAS_DISTRIBUTION_NUM_PROCESSES"},
+      nodes);
   set({"NODE_RANK", "PET_NODE_RANK", "KERAS_DISTRIBUTION_PROCESS_ID"}, rank);
   set({"PET_NPROC_PER_NODE"}, each);
   set({"MASTER_ADDR", "PET_MASTER_ADDR"}, point.address());

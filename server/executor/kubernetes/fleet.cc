@@ -243,6 +243,12 @@ absl::Status Fleet::Tend(Group& group, Worker& worker) {
 }
 
 absl::Status Fleet::TendPod(Group& group, Worker& worker, const PodStatus& pod) {
+  // The node may be dead, and the other ranks hold theirs meanwhile.
+  if (pod.deleted && !pod.started && worker.request.plan.pods > 1) {
+    worker.ended = true;
+    worker.request.ended(worker.verdict.value_or(pod.verdict));
+    return absl::OkStatus();
+  }
   if (!pod.started && !worker.stopping) RETURN_IF_ERROR(EnsureSecret(group.attempt));
   Stall(worker, With(pod.wait, pod.wait_is_vague ? group.pod_warning : ""));
   if (pod.pull == Pull::kFine || worker.stopping) return absl::OkStatus();

@@ -69,6 +69,7 @@ class Reader {
                      .node = node_,
                      .started = state_.contains("running") || state_.contains("terminated"),
                      .ended = phase == "Succeeded" || phase == "Failed",
+                     .deleted = Deleted(),
                      .verdict = Judge()};
     status.verdict.run_time = RunTime(At(state_, "terminated"));
     if (status.ended) return status;

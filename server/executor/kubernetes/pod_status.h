@@ -37,6 +37,8 @@ struct PodStatus {
   bool started = false;
   // None of its containers runs, or ever will.
   bool ended = false;
+  // It is to go. Only its node can confirm that it has.
+  bool deleted = false;
   // What it waits for. Empty while the job's container runs.
   std::string wait;
   // `wait` gives no cause, so an event may say more.

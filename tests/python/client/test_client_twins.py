@@ -18,7 +18,7 @@ ACCEPTED = [
     "--memory 1.5gb --microbatch 8",
     "--memory '64 MiB' --memory 32m",
     "--device CPU",
-    "--device auto",
+    "--device auto --nodes 1",
     "--gpus 0",
     "--device rocm --gpus 2 --gpu-memory 2G --exclusive --fallback-cpu",
     "--gpu-memory 1G --fallback-cpu",
@@ -46,6 +46,8 @@ ACCEPTED = [
 REFUSED = [
     "--memory 0",
     "--memory 4X",
+    "--nodes 0",
+    "--nodes 2",
     "--memory -1G",
     "--memory 1,5G",
     "--gpu-memory lots",

@@ -85,12 +85,13 @@ class GangSimulation {
     // Some can never fit.
     const int nodes = Chance(300) ? 1 : 2 + static_cast<int>(random_() % (kNodes + 1));
     const Bytes memory = GiB(1 + static_cast<int>(random_() % 3));
-    const Job job{.id = JobId{++last_id_},
-                  .request = {.memory = Cap{memory, memory},
-                              .priority = static_cast<int>(random_() % 2),
-                              .owner = Chance(500) ? "ann" : "ben",
-                              .nodes = nodes}};
-    jobs_[job.id].stored = job;
+    const JobId id{++last_id_};
+    Job& job = jobs_[id].stored;
+    job.id = id;
+    job.request.memory = {memory, memory};
+    job.request.priority = static_cast<int>(random_() % 2);
+    job.request.owner = Chance(500) ? "ann" : "ben";
+    job.request.nodes = nodes;
     Step({Submitted{job}});
   }
 
@@ -174,6 +175,7 @@ class GangSimulation {
           job.stored.attempt = {.shares = start.shares, .workers = start.workers};
           job.stored.history.attempts = start.attempt;
           job.has_dead_pod = false;
+          job.partial_since = absl::InfiniteFuture();
         },
         [&](const StopAttempt& request) {
           Attempt& attempt = jobs_.at(request.job).stored.attempt.value();
@@ -222,7 +224,7 @@ TEST(GangSimulationTest, GangsNeverDeadlockAndAllThatFitFinish) {
     }
     dead_nodes += simulation.tally["dead node"];
   }
-  if (one == nullptr) EXPECT_GT(dead_nodes, 0);
+  EXPECT_TRUE(one != nullptr || dead_nodes > 0);
 }
 
 TEST(GangSimulationTest, AGangThatNeverGivesItsNodesBackIsCaught) {

@@ -156,7 +156,8 @@ TEST(RankingTest, RankThatFailedFirstBeatsItsPeersAndTheLauncher) {
       "Traceback (most recent call last):\n  File \"/opt/env/bin/torchrun\", line 8, in <module>\n"
       "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n"
       "======\ntrain.py FAILED\n  exitcode  : -6 (pid: 5)\n");
-  EXPECT_EQ(diagnosis.summary, "The job raised RuntimeError: shapes differ, at train.py:7.");
+  EXPECT_EQ(diagnosis.summary,
+            "The job raised RuntimeError: shapes differ, in rank 1, at train.py:7.");
 }
 
 TEST(RankingTest, PoisonedGpuContextDoesNotLookLikeMemory) {
@@ -328,6 +329,46 @@ TEST(SignatureTest, IgnoresAddressesPidsTimesAndSteps) {
   EXPECT_EQ(Replay("CUDA out of memory. Tried to allocate 20.00 MiB").signature,
             Replay("CUDA out of memory. Tried to allocate 1.50 GiB").signature);
   EXPECT_EQ(Replay(Steps(3), Signal(SIGSEGV)).signature, Replay("x", Signal(SIGSEGV)).signature);
+}
+
+TEST(RankTest, ASignalOutranksTorchrunsRootCause) {
+  const Diagnosis diagnosis = Replay(Dump("Segmentation fault", 31) + R"(
+Failures:
+  rank      : 3 (local_rank: 3)
+  exitcode  : -15 (pid: 13)  (SIGTERM)
+  rank      : 2 (local_rank: 2)
+  exitcode  : -11 (pid: 12)  (SIGSEGV)
+Root Cause (first observed failure):
+  rank      : 0 (local_rank: 0)
+  exitcode  : 1 (pid: 10)
+)");
+  EXPECT_THAT(diagnosis.summary, HasSubstr("SIGSEGV, in rank 2, at "));
+}
+
+TEST(RankTest, LightningCountsOnlyTheRanksOfItsOwnNode) {
+  const std::string start = "Initializing distributed: GLOBAL_RANK: 8, MEMBER: 9/16\n";
+  Ending ending = Signal(SIGKILL);
+  ending.first_rank = 8;
+  const Diagnosis child = Replay(start + Dump("Segmentation fault", 31) +
+                                     "[rank: 1] Child process with PID 7 terminated with code -11.",
+                                 ending);
+  EXPECT_EQ(child.rank, 9);
+  EXPECT_THAT(child.summary, testing::Not(HasSubstr("rank")));
+  EXPECT_EQ(Replay(start + Dump("Segmentation fault", 31), Signal(SIGSEGV)).rank, 0);
+}
+
+TEST(RankTest, ARankThatIsStoppedOnItsWayOutKeepsItsCause) {
+  const auto cut_short = [](const std::string& log, absl::Time since) {
+    OutputScanner scanner(kWorkdir, {});
+    scanner.Feed(LogStream::kStderr, log);
+    return DiagnoseCutShort({.signal = SIGKILL, .intervention = Intervention::kStopOrder},
+                            std::move(scanner).Finish(), since);
+  };
+  const std::string raised = Traceback("KeyError: 'label'");
+  EXPECT_EQ(cut_short(raised, absl::InfinitePast()).value().cause, kUserError);
+  EXPECT_FALSE(cut_short(raised, absl::InfiniteFuture()));
+  EXPECT_FALSE(cut_short(raised + Steps(20), absl::InfinitePast()));
+  EXPECT_FALSE(cut_short("loading the data\n", absl::InfinitePast()));
 }
 
 TEST(SignatureTest, TellsDifferentFailuresApart) {
