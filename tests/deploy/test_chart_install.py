@@ -138,7 +138,9 @@ def test_the_files_of_the_k3s_page_are_accepted(cluster, tmp_path):
     cluster.api.post(f"{claims}?fieldValidation=Strict", claim)
     wait_until(lambda: cluster.api.get(f"{claims}/shared-jobs")["status"]["phase"] == "Bound")
     (tmp_path / "values.yaml").write_text(files["values.yaml"])
-    flags = (f"--namespace={namespace}", f"--values={tmp_path}/values.yaml")
+    # The stand-in for the kubelet has no NFS, so the pod is given no node.
+    nowhere = "--set=server.nodeSelector.pool=none"
+    flags = (f"--namespace={namespace}", f"--values={tmp_path}/values.yaml", nowhere)
     helm("install", "trainshed", CHART, *flags, kubeconfig=cluster.kubeconfig)
     [server] = cluster.api.items(f"/apis/apps/v1/namespaces/{namespace}/statefulsets")
     assert "--kube-claim=shared-jobs" in server["spec"]["template"]["spec"]["containers"][0]["args"]

@@ -54,6 +54,11 @@ class Inquiry {
     if (std::optional<Verdict> verdict = FromFreeSpace()) return *std::move(verdict);
     Verdict verdict = FromOutput();
     if (!verdict.rank) verdict.rank = RankThatDied(verdict.cause);
+    // The traceback that follows a rank's crash is that of the process which started it.
+    if (const std::string dumped = DumpedLocation(output_);
+        verdict.rank && verdict.cause == Cause::kNativeCrash && !dumped.empty()) {
+      verdict.location = dumped;
+    }
     return verdict;
   }
 
