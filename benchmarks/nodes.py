@@ -15,20 +15,22 @@ from cluster.simulated_pods import SimulatedPods
 
 import trainshed
 from benchmarks.common import Result
-from harness import ROOT, TIMEOUT, Shed
+from tests.e2e.harness import ROOT, TIMEOUT, Shed
 
 RESTARTS = 5
 NODES = 3
 FEW_PODS, MANY_PODS = 100, 1000
 GANG_SIZE = 10
 SECONDS_OF_HEARTBEATS = 10
-LAUNCHERS = {"python": "python ddp.py", "torchrun": "torchrun ddp.py"}
+RANK = ("sh", "-c", "date +'began at %s.%N'; exec python ddp.py")
+# torchrun imports PyTorch before it starts a rank.
+LAUNCHERS = {"with no launcher": (), "under torchrun": ("torchrun", "--no-python")}
 
 
-def _time_restart(shed: Shed, command: str) -> float:
-    """From a segfault in rank 1 to the start of the command on the last node."""
+def _time_restart(shed: Shed, launcher: tuple[str, ...]) -> float:
+    """From a segfault in rank 1 to the start of the last rank's new process."""
     flags = (f"--nodes={NODES}", "--env=FAULT=segfault", "--env=OMP_NUM_THREADS=1")
-    job_id = shed.submit(*flags, "--", "sh", "-c", f"date +'began at %s.%N'; exec {command}")
+    job_id = shed.submit(*flags, "--", *launcher, *RANK)
     if (job := shed.wait(job_id))["state"] != "succeeded":
         raise RuntimeError(job["summary"])
 
@@ -49,10 +51,10 @@ def restart() -> list[Result]:
                 cluster.add_node(f"node-{number}", resources={"pods": 1}, own_network=True)
             release = Release(cluster, {"jobs": {"memory": "1500Mi"}})
             release.login(shed, "user")
-            for name, command in LAUNCHERS.items():
-                times = [_time_restart(shed, command) for _ in range(RESTARTS)]
+            for name, launcher in LAUNCHERS.items():
+                times = [_time_restart(shed, launcher) for _ in range(RESTARTS)]
                 measured = f"{statistics.median(times):.1f} s, at most {max(times):.1f} s"
-                subject = f"A rank's segfault to all {NODES} new commands, under {name}"
+                subject = f"A rank's segfault to all {NODES} new ranks, {name}"
                 results.append(Result(subject, measured, "under 5 s", max(times) < 5))
     return results
 
@@ -70,6 +72,10 @@ async def _until(is_so: Callable[[], bool]) -> None:
         await asyncio.sleep(0.02)
 
 
+def _submit(client: trainshed.Client, nodes: int) -> None:
+    client.submit(["true"], nodes=nodes, in_place=False, upload=False)
+
+
 async def _costs(folder: Path, pods: int) -> tuple[float, float]:
     """The server's CPU seconds for one pod's start and end, and for one second of its life.
 
@@ -84,8 +90,7 @@ async def _costs(folder: Path, pods: int) -> tuple[float, float]:
             marks = [_cpu_seconds(pid)]
             with trainshed.connect(str(shed.home / "server.sock")) as client:
                 for nodes in ([1] * GANG_SIZE + [GANG_SIZE]) * (pods // GANG_SIZE // 2):
-                    options = {"nodes": nodes, "in_place": False, "upload": False}
-                    await asyncio.to_thread(client.submit, ["true"], **options)
+                    await asyncio.to_thread(_submit, client, nodes)
             await _until(lambda: api.running == pods)
             marks.append(_cpu_seconds(pid))
             api.speaking.set()

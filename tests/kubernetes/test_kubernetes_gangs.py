@@ -166,8 +166,8 @@ def test_the_fullest_rank_sizes_the_retry_and_similar_jobs(user):
 
 def test_what_another_rank_saves_counts_as_progress_and_resume_keeps_the_nodes(user):
     script = """
-        [ $NODE_RANK = 1 ] || { until [ -e $TRAINSHED_CHECKPOINT_DIR/done ]; do sleep 0.05; done; exit; }
         cd $TRAINSHED_CHECKPOINT_DIR
+        [ $NODE_RANK = 1 ] || { until [ -e done ]; do sleep 0.05; done; exit; }
         step=$(($(cat step.ckpt || echo 0) + 1)); echo $step >step.ckpt; echo step $step
         [ $step -gt 3 ] || kill -SEGV $$
         [ $step -gt 4 ] || exit 1

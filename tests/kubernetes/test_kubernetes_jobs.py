@@ -150,7 +150,8 @@ def test_fit_checks_its_files_in_a_pod_that_has_the_jobs_mounts(cluster, tmp_pat
 def test_fit_falls_back_to_keras_when_the_pod_finds_a_layer_that_the_trainer_lacks(user):
     program = """
 import keras, numpy as np, trainshed
-model = keras.Sequential([keras.Input((4,)), keras.layers.UnitNormalization(), keras.layers.Dense(1)])
+layers = [keras.Input((4,)), keras.layers.UnitNormalization(), keras.layers.Dense(1)]
+model = keras.Sequential(layers)
 model.compile("sgd", "mse")
 data = np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
 print(list(trainshed.fit(model, *data, verbose=0, memory="2G").history))

@@ -133,10 +133,9 @@ def test_a_restart_of_the_server_disturbs_no_rank(release, user, undisturbed):
 def test_an_exception_is_named_and_not_its_echoes_on_the_other_ranks(user):
     job = user.wait(train(user, "--env=FAULT=raise", "--env=VICTIM=2"))
     assert causes(job) == ["user_error"]
-    assert re.fullmatch(
-        rf"Rank 2 on node box-\d+: The job raised ValueError: a bad batch, at {line_of('# the raise')}.",
-        job["summary"],
-    )
+    name, _, summary = job["summary"].partition(": ")
+    assert name == f"Rank 2 on node {job['attempts'][0]['ranks'][2]['node']}"
+    assert summary == f"The job raised ValueError: a bad batch, at {line_of('# the raise')}."
 
 
 def test_a_node_with_several_processes_names_the_one_that_failed(user):

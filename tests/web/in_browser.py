@@ -363,5 +363,5 @@ def test_a_job_on_several_nodes_opens_at_the_rank_that_failed(page, tmp_path):
         page.click("#attempts summary")
         assert page.each(".ranks td:last-child") == ["stopped", "stopped", "native_crash"]
         page.look("ranks")
-        page.click("button[name=rank][value='1']")
+        page.click("button[name=rank][value='rank 1']")
         page.wait_for(".log", "I am 1")

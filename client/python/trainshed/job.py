@@ -269,7 +269,7 @@ class Job(Controllable, Generic[T]):
         return CompletedProcess(words, status, *(b"".join(parts) for parts in output.values()))
 
     def stack(self, rank: int | None = None) -> str:
-        """The stack of each of its Python processes, on all nodes or one. They go on undisturbed."""
+        """The stack of each of its Python processes, on all nodes or one. None is disturbed."""
         if rank is not None or (nodes := self.status().nodes) == 1:
             with self.channel(stacks=True, rank=rank or 0).open() as channel:
                 return b"".join(iter(channel.recv, b"")).decode()

@@ -94,6 +94,8 @@ function diagnosis(job) {
   );
 }
 
+const nameOf = ({ rank }) => `rank ${rank}`;
+
 function rankTable({ ranks, failed_rank, end_time }) {
   const cells = (tag, texts) => texts.map((text) => html(tag, {}, text));
   const outcome = ({ cause }) => ({ none: end_time ? "done" : "", cancelled: "stopped" })[cause];
@@ -239,7 +241,7 @@ export class JobView {
   // Of several nodes: the one that failed, or the first, until the reader picks one.
   #loggedRank() {
     const { ranks, failed_rank } = this.#logged();
-    return ranks[this.#chosen.rank]?.rank ?? failed_rank ?? 0;
+    return ranks.find((each) => nameOf(each) === this.#chosen.rank)?.rank ?? failed_rank ?? 0;
   }
 
   draw() {
@@ -260,16 +262,15 @@ export class JobView {
     );
     const numbers = job.attempts.map((attempt) => String(attempt.number));
     const logged = String(this.#logged().number);
-    const ranks = this.#logged().ranks.map(({ rank }) => String(rank));
-    const rank = String(this.#loggedRank());
-    const whose = [numbers.length > 1 && `attempt ${logged}`, ranks.length > 0 && `rank ${rank}`]
+    const ranks = this.#logged().ranks.map(nameOf);
+    const rank = nameOf({ rank: this.#loggedRank() });
+    const whose = [numbers.length > 1 && `attempt ${logged}`, ranks.length > 0 && rank]
       .filter(Boolean)
       .join(", ");
     update(
       this.#logHeading,
       html("h2", {}, whose ? `Log of ${whose}` : "Log"),
       choices("attempt", "The attempt whose log is shown", numbers, logged),
-      ranks.length > 0 && html("span", { class: "muted" }, "Rank"),
       choices("rank", "The rank whose log is shown", ranks, rank),
     );
   }
@@ -285,7 +286,7 @@ export class JobView {
     return order.map((index) =>
       figure(
         `memory-${index}`,
-        `${meterName(index, gpus)} memory`,
+        `${meterName(index, gpus)} memory${this.#job.spec.nodes > 1 ? " of rank 0" : ""}`,
         [
           ["hue-1", "In use"],
           ["dashed", "Budget"],
