@@ -1,11 +1,13 @@
 #include "base/account.h"
 
 #include <grp.h>
+#include <linux/capability.h>
 #include <pwd.h>
 #include <sys/fsuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <array>
 #include <cerrno>
 
 #include "absl/log/check.h"
@@ -44,6 +46,19 @@ absl::StatusOr<Account> FindAccount(const std::string& name) {
   return account;
 }
 
+std::vector<gid_t> OwnGroups() {
+  std::vector<gid_t> groups(getgroups(0, nullptr));
+  getgroups(static_cast<int>(groups.size()), groups.data());
+  return groups;
+}
+
+uint64_t Capabilities() {
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3};
+  std::array<__user_cap_data_struct, 2> sets{};
+  syscall(SYS_capget, &header, sets.data());
+  return uint64_t{sets[1].permitted} << 32 | sets[0].permitted;
+}
+
 bool BecomeAccount(const Account& account) {
   // After ActAs, only root's rights allow the groups to be set.
   return syscall(SYS_setresuid, -1, 0, -1) == 0 && SetThreadGroups(account.groups) &&
@@ -64,8 +79,7 @@ RootRights::~RootRights() { setfsuid(before_); }
 
 AccountRights::AccountRights(const std::optional<Account>& account) {
   if (!account) return;
-  std::vector<gid_t>& own = own_groups_.emplace(getgroups(0, nullptr));
-  getgroups(static_cast<int>(own.size()), own.data());
+  own_groups_ = OwnGroups();
   PCHECK(SetThreadGroups(account->groups));
   setfsgid(account->gid);
   setfsuid(account->uid);

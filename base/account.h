@@ -3,6 +3,7 @@
 
 #include <sys/types.h>
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,12 @@ struct Account {
 
 // NOT_FOUND if this machine has none of that name.
 absl::StatusOr<Account> FindAccount(const std::string& name);
+
+// The calling thread's supplementary groups.
+std::vector<gid_t> OwnGroups();
+
+// The calling thread's permitted capabilities, with bit N for capability N.
+uint64_t Capabilities();
 
 // Makes the calling thread the account's for good. Safe between fork and exec.
 bool BecomeAccount(const Account& account);

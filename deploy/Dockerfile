@@ -34,7 +34,7 @@ RUN if [ -n "$CUBLAS" ] && python3 -m pip --version \
       && [ -z "$(find / -xdev -name 'libcublas.so.1[23]' -print -quit)" ]; then \
       HOME=/root PIP_BREAK_SYSTEM_PACKAGES=1 python3 -m pip install --no-cache-dir --no-deps "$CUBLAS"; \
     fi
-# Some bases have another account with this number.
+# The operator's account. Some bases have another with this number.
 RUN sed -i '/^[^:]*:[^:]*:1000:/d' /etc/passwd /etc/group \
     && echo 'trainshed:x:1000:1000::/var/lib/trainshed/home:/bin/sh' >>/etc/passwd \
     && echo 'trainshed:x:1000:' >>/etc/group \
@@ -49,9 +49,11 @@ ENV LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}/usr/local/nvidia/lib64
     HOME=/var/lib/trainshed/home \
     TRAINSHED_HOME=/var/lib/trainshed/state \
     TRAINSHED_LISTEN=0.0.0.0:7411 \
+    TRAINSHED_MAKE_ACCOUNTS=50001 \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility
-# By number, which Kubernetes needs to see that it is not root.
-USER 1000:1000
+# Only root can run each user's jobs under an account of their own. No job is root. With the group
+# named, root's other groups in the base are left out, and so jobs get only those of --group-add.
+USER 0:0
 WORKDIR /work
 VOLUME /var/lib/trainshed
 EXPOSE 7411
@@ -62,7 +64,6 @@ CMD ["trainshed-server"]
 
 # The same, with JupyterLab, the Python client and its kernel.
 FROM runtime AS lab
-USER 0
 COPY pyproject.toml LICENSE /tmp/client/
 COPY docs/python.md /tmp/client/docs/
 COPY client/python /tmp/client/client/python
@@ -72,7 +73,6 @@ RUN export HOME=/root PIP_BREAK_SYSTEM_PACKAGES=1 \
     && python3 -m pip install --no-cache-dir '/tmp/client[jupyter]' jupyterlab $PACKAGES \
     && python3 -m trainshed install-kernel --prefix /usr/local \
     && rm -r /tmp/client
-USER 1000:1000
 
 # Last, so that it is the default.
 FROM runtime AS server

@@ -60,6 +60,8 @@ services:
     profiles: [cpu, nvidia, amd]
     # The server's service builds it.
     pull_policy: never
+    # The operator's account, which has /work and the server's socket. Users' jobs have others.
+    user: "1000:1000"
     command: [jupyter, lab, --ip=0.0.0.0, --port=8888, --no-browser]
     healthcheck:
       test: [CMD, python3, -c, "import socket; socket.create_connection(('127.0.0.1', 8888))"]

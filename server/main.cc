@@ -18,6 +18,7 @@
 #include "server/machine/login_session.h"
 #include "server/server.h"
 #include "server/store/store.h"
+#include "server/users/container.h"
 
 namespace trainshed::server {
 namespace {
@@ -44,6 +45,7 @@ absl::Status Run(const std::vector<std::string>& arguments, std::optional<Starte
   if (flags.detach) {
     ASSIGN_OR_RETURN(starter, Starter::Detach());
   }
+  RETURN_IF_ERROR(PrepareContainer(layout, settings));
   ASSIGN_OR_RETURN(const Fd lock, LockHome(home));
   if (flags.detach) RETURN_IF_ERROR(LogTo(ServerLog(home)));
   RETURN_IF_ERROR(Serve(layout, settings, stop_signals.get(), [&] {

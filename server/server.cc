@@ -28,6 +28,7 @@
 #include "server/machine/login_session.h"
 #include "server/rpc/backend.h"
 #include "server/rpc/listener.h"
+#include "server/users/container.h"
 #include "server/web/dashboard.h"
 
 namespace trainshed::server {
@@ -37,7 +38,8 @@ namespace {
 constexpr absl::Duration kFollowerRefresh = absl::Seconds(1);
 constexpr int kMaxRunningPods = 1000;
 
-std::string UserName() {
+std::string UserName(const Settings& settings) {
+  if (MakesAccounts(settings)) return kOperatorAccount;
   const passwd* user = getpwuid(getuid());
   return user == nullptr ? absl::StrCat(getuid()) : Printable(user->pw_name);
 }
@@ -151,9 +153,9 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
   const bool local = IsLocal(settings);
 
   DiskReserve reserve(layout.reserve());
-  absl::StatusOr<std::unique_ptr<Store>> opened = Store::Open(layout, UserName());
+  absl::StatusOr<std::unique_ptr<Store>> opened = Store::Open(layout, UserName(settings));
   while (absl::IsResourceExhausted(opened.status()) && reserve.Spend(DiskReserve::Share::kAll)) {
-    opened = Store::Open(layout, UserName());
+    opened = Store::Open(layout, UserName(settings));
   }
   ASSIGN_OR_RETURN(const std::unique_ptr<Store> store, std::move(opened));
   for (const Path& folder : {layout.logs(), layout.blobs(), layout.jobs()}) {
@@ -168,9 +170,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
                    LimitHostMemory(settings, container ? container->limit() : machine));
   ASSIGN_OR_RETURN(const scheduler::PoolMaker make_pool, ChoosePool(settings, host));
   ASSIGN_OR_RETURN(const std::optional<Network> network, SetUpNetwork(layout, settings));
-  ASSIGN_OR_RETURN(
-      const Accounts accounts,
-      Accounts::Open(layout, users.get(), store->identity().local_owner(), network && local));
+  ASSIGN_OR_RETURN(const Accounts accounts, Accounts::Open(layout, *store, users.get(), settings));
   if (network) {
     LOG(INFO) << "listening on " << ToString(network->listen)
               << (network->certificate ? " with TLS; " : " without TLS; ")
@@ -270,6 +270,7 @@ absl::Status Serve(const Layout& layout, const Settings& settings, int stop_desc
       .worker_socket = accounts.separate() ? layout.worker_socket() : Path(),
       .network = network ? &*network : nullptr};
   ASSIGN_OR_RETURN(const std::unique_ptr<Listener> listener, Listener::Start(doors, backend));
+  RETURN_IF_ERROR(accounts.ShareSocket());
   dashboard->SetReady();
   on_ready();
   std::array<pollfd, 1> signalled = {{{.fd = stop_descriptor, .events = POLLIN}}};

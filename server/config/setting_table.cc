@@ -56,6 +56,19 @@ absl::StatusOr<bool> ReadTls(const SettingValue& value) {
   return IsNot(value, "auto or on; only loopback goes without TLS");
 }
 
+absl::StatusOr<bool> ReadYesOrNo(const SettingValue& value) {
+  const std::string word = absl::AsciiStrToLower(value.text);
+  if (word == "yes" || word == "no") return word == "yes";
+  return IsNot(value, "yes or no");
+}
+
+absl::StatusOr<int> ReadAccountNumber(const SettingValue& value) {
+  constexpr int kHighest = 2'000'000'000;
+  const int number = ReadCount(value).value_or(0);
+  if (number >= kLowestMadeAccount && number <= kHighest) return number;
+  return IsNot(value, absl::StrCat("a number from ", kLowestMadeAccount, " to ", kHighest));
+}
+
 absl::StatusOr<ExecutorKind> ReadExecutor(const SettingValue& value) {
   const std::string word = absl::AsciiStrToLower(value.text);
   if (word == "local") return ExecutorKind::kLocal;
@@ -152,6 +165,13 @@ std::vector<Setting> TeamSettings() {
       {"--tls-key", "FILE", "Its private key", Into(&Settings::tls_key, ReadPath)},
       {"--tls-ca", "FILE", "Its authority, if that is one which systems do not trust already",
        Into(&Settings::tls_ca, ReadPath)},
+      {"--users-trust-each-other", "yes|no",
+       "`yes` admits users whose jobs can read each other's files and the server's keys (default: "
+       "no)",
+       Into(&Settings::users_trust_each_other, ReadYesOrNo)},
+      {"--make-accounts", "NUMBER",
+       "In Trainshed's image, as root: make each user a Unix account, numbered from here",
+       Into(&Settings::first_account, ReadAccountNumber)},
       {"--python-env", "NAME=PATH",
        "A Python that jobs may pick; the first is the default (repeatable)",
        AddingTo(&Catalog::pythons), /*repeats=*/true},

@@ -54,6 +54,9 @@ struct Catalog {
 
 enum class ExecutorKind { kLocal, kKubernetes };
 
+// Above the image's own account, and those of systems.
+inline constexpr int kLowestMadeAccount = 1001;
+
 // What the operator chooses. What is unset is worked out from the machine.
 struct Settings : GpuSettings, NetworkSettings, Catalog {
   // Empty: the state folder's own.
@@ -65,6 +68,9 @@ struct Settings : GpuSettings, NetworkSettings, Catalog {
   std::optional<int> cpus;
   std::optional<int> max_running;
   Path cgroup;
+  bool users_trust_each_other = false;
+  // Set: as root, the server makes its users' Unix accounts, and this is the first one's number.
+  std::optional<int> first_account;
   int max_queued = 100'000;
   Bytes max_upload = GiB(10);
   Bytes max_log = GiB(4);

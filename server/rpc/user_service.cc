@@ -16,9 +16,11 @@ class UserService final : public v1::UserService::Service {
   grpc::Status AddUser(grpc::ServerContext* context, const v1::AddUserRequest* request,
                        v1::AddUserResponse* response) override {
     return Serve(context, [&](const Caller& caller) -> absl::Status {
-      RETURN_IF_ERROR(CheckUserRequest(*request));
-      RETURN_IF_ERROR(CheckAccount(*request));
-      ASSIGN_OR_RETURN(Users::Added added, backend_.users->Add(*request));
+      // On Kubernetes, each pod's mounts keep users apart.
+      const auto admit = [&] {
+        return backend_.accounts == nullptr ? absl::OkStatus() : backend_.accounts->Admit(*request);
+      };
+      ASSIGN_OR_RETURN(Users::Added added, backend_.users->Add(*request, admit));
       LOG(INFO) << caller.name << (request->no_token() ? " changed the user " : " gave a token to ")
                 << request->name();
       backend_.coordinator->SetQuota(request->name(), ToQuota(added.user.quota()));
@@ -63,17 +65,6 @@ class UserService final : public v1::UserService::Service {
                      absl::FunctionRef<absl::Status(const Caller&)> handle) const {
     const absl::StatusOr<Caller> caller = IdentifyAdmin(backend_, *context);
     return ToGrpc(caller.ok() ? handle(*caller) : caller.status());
-  }
-
-  // Better that the admin hears of it now than the user at their first job. An admin need not be
-  // able to run any: their token may be for Prometheus.
-  absl::Status CheckAccount(const v1::AddUserRequest& request) const {
-    const v1::User before = backend_.users->Find(request.name()).value_or(v1::User());
-    const bool admin = request.has_admin() ? request.admin() : before.admin();
-    if (backend_.accounts == nullptr || (admin && !request.has_account())) return absl::OkStatus();
-    return backend_.accounts
-        ->PlaceAs(request.name(), request.has_account() ? request.account() : before.account())
-        .status();
   }
 
   // Each looks at its caller's rights when it is woken.

@@ -1,3 +1,3 @@
 trainshed_library(server_users
-  SOURCES accounts.cc catalog.cc credentials.cc users.cc
+  SOURCES accounts.cc catalog.cc container.cc credentials.cc made_accounts.cc ownership.cc users.cc
   DEPS server_store)

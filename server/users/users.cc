@@ -39,12 +39,6 @@ bool IsUserName(std::string_view name) {
          });
 }
 
-}  // namespace
-
-scheduler::Quota ToQuota(const v1::Quota& quota) {
-  return {quota.running_jobs(), quota.gpus(), quota.host_memory_bytes(), quota.queued_jobs()};
-}
-
 absl::Status CheckUserRequest(const v1::AddUserRequest& request) {
   if (!IsUserName(request.name())) {
     return absl::InvalidArgumentError(absl::StrCat(
@@ -61,6 +55,12 @@ absl::Status CheckUserRequest(const v1::AddUserRequest& request) {
     return absl::InvalidArgumentError("a quota cannot be negative; 0 is no limit");
   }
   return absl::OkStatus();
+}
+
+}  // namespace
+
+scheduler::Quota ToQuota(const v1::Quota& quota) {
+  return {quota.running_jobs(), quota.gpus(), quota.host_memory_bytes(), quota.queued_jobs()};
 }
 
 absl::StatusOr<std::unique_ptr<Users>> Users::Load(Store* store) {
@@ -95,9 +95,11 @@ absl::StatusOr<Principal> Users::Renew(const Principal& principal) const {
   return Principal{name->second, records_.at(name->second).user().admin(), principal.token_id};
 }
 
-absl::StatusOr<Users::Added> Users::Add(const v1::AddUserRequest& request) {
+absl::StatusOr<Users::Added> Users::Add(const v1::AddUserRequest& request,
+                                        absl::FunctionRef<absl::Status()> admit) {
   RETURN_IF_ERROR(CheckUserRequest(request));
   const absl::MutexLock lock(changing_);
+  RETURN_IF_ERROR(admit());
   store::v1::UserRecord record = RecordOf(request.name()).value_or(store::v1::UserRecord());
   v1::User& user = *record.mutable_user();
   user.set_name(request.name());

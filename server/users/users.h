@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "scheduler/config.h"
@@ -44,8 +45,9 @@ class Users {
   // For what outlasts one call: the principal as they are now, or UNAUTHENTICATED.
   absl::StatusOr<Principal> Renew(const Principal& principal) const;
 
-  // As in user_service.proto.
-  absl::StatusOr<Added> Add(const v1::AddUserRequest& request);
+  // As in user_service.proto. `admit` may refuse a valid request, and no user changes meanwhile.
+  absl::StatusOr<Added> Add(const v1::AddUserRequest& request,
+                            absl::FunctionRef<absl::Status()> admit);
   absl::StatusOr<int> Revoke(const v1::RevokeUserRequest& request);
   std::vector<v1::User> List() const;
   std::optional<v1::User> Find(const std::string& name) const;
@@ -64,8 +66,5 @@ class Users {
   std::map<std::string, store::v1::UserRecord> records_ ABSL_GUARDED_BY(mutex_);
   std::map<std::string, std::string, std::less<>> names_by_token_id_ ABSL_GUARDED_BY(mutex_);
 };
-
-// INVALID_ARGUMENT unless Users::Add would take it.
-absl::Status CheckUserRequest(const v1::AddUserRequest& request);
 
 }  // namespace trainshed::server

@@ -90,16 +90,19 @@ class Image:
         self._store = store
         self._files = files
 
-    def command(self, volumes: dict[Path, str], *words: object) -> list[str]:
+    def command(self, volumes: dict[Path, str], user: str, *words: object) -> list[str]:
         mounts = [f"--volume={source}:{target}" for source, target in volumes.items()]
-        run = ["run", "--isolation=chroot", *mounts, self._files, "--"]
+        run = ["run", "--isolation=chroot", f"--user={user}", *mounts, self._files, "--"]
         return [*self._store.command, *run, *map(str, words)]
 
 
 class Container:
     """As `docker run` starts it: the image's entry point, and its command unless one is given."""
 
-    def __init__(self, image: Image, volumes: dict[Path, str], log: Path, *command: str) -> None:
+    def __init__(
+        self, image: Image, volumes: dict[Path, str], log: Path, *command: str, user: str = ""
+    ) -> None:
+        self._user = user or image.config["User"]
         self._image = image
         self._volumes = volumes
         self._log = log
@@ -107,7 +110,7 @@ class Container:
         loopback = [sys.executable, "-c", _RAISE_LOOPBACK]
         with log.open("ab") as output:
             self._process = subprocess.Popen(
-                [*_UNSHARE.split(), *loopback, *image.command(volumes, *words)],
+                [*_UNSHARE.split(), *loopback, *image.command(volumes, self._user, *words)],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
@@ -121,7 +124,7 @@ class Container:
     def attempt(self, *words: object) -> subprocess.CompletedProcess[str]:
         """As `docker exec`."""
         return subprocess.run(
-            [*self.in_its_network, *self._image.command(self._volumes, *words)],
+            [*self.in_its_network, *self._image.command(self._volumes, self._user, *words)],
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

@@ -48,6 +48,7 @@ def test_a_profile_is_one_server_with_jupyterlab_beside_it(config, profile):
     assert int(server["shm_size"]) == int(server["mem_limit"]) == 16 * GIB
     assert {port["host_ip"] for port in server["ports"] + lab["ports"]} == {"127.0.0.1"}
     assert not server.get("pid")
+    assert (server.get("user"), lab["user"]) == (None, "1000:1000")
 
     build = server["build"]
     dockerfile = (ROOT / build["context"] / build["dockerfile"]).read_text()

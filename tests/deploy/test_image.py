@@ -68,9 +68,9 @@ class Host:
             path.mkdir()
             os.chown(path, 1000, 1000)
 
-    def run(self, image, *command, health_check=None):
+    def run(self, image, *command, health_check=None, user=""):
         volumes = {self.state: "/var/lib/trainshed", self.work: "/work"}
-        container = Container(image, volumes, self.log, *command)
+        container = Container(image, volumes, self.log, *command, user=user)
         self.containers.append(container)
         wait_until(lambda: container.passes(health_check or image.config["Healthcheck"]["Test"]))
         return container
@@ -100,13 +100,40 @@ def test_a_user_logs_in_over_tls_and_trains_a_model(host, image, tmp_path):
     assert "." in code, "it carries no certificate"
     [port] = image.config["ExposedPorts"]
     trainshed("login", f"127.0.0.1:{port.removesuffix('/tcp')}", code)
-    assert trainshed("run", "--", "id", "-un") == "trainshed\n"
+    assert trainshed("run", "--", "id", "-un") == "alice\n"
 
     subprocess.run([sys.executable, "-c", MAKE_DIGITS], cwd=laptop, check=True)
     fit = "fit model.keras --x x.npy --y y.npy --epochs 20 --seed 1 --history history.json"
     trainshed(*fit.split(), "--output=trained.keras")
     assert json.loads((laptop / "history.json").read_text())["history"]["accuracy"][-1] > 0.9
     assert (laptop / "trained.keras").exists()
+
+
+def test_a_user_reads_nothing_of_another_or_of_the_operator(host, image, tmp_path):
+    container = host.run(image)
+
+    def run_as(name, script):
+        code = shlex.split(container.exec("trainshed", "user", "add", name))[-1]
+        env = {"TRAINSHED_SERVER": "127.0.0.1:7411", "TRAINSHED_TOKEN": code}
+        command = [*container.in_its_network, BIN / "trainshed", "run", "--", "sh", "-c", script]
+        (folder := tmp_path / name).mkdir(exist_ok=True)
+        return subprocess.check_output(command, cwd=folder, env=env, text=True, timeout=TIMEOUT)
+
+    container.exec("trainshed", "run", "--", "sh", "-c", 'touch /work/notebook "$HOME/file"')
+    run_as("ann", 'touch "$HOME/file"')
+    names = ["state/homes/ann/file", "home/file", "state/tls/key.pem", "state/server.sock"]
+    paths = ["/work/notebook", *(f"/var/lib/trainshed/{name}" for name in names)]
+    script = f"for path in {' '.join(paths)}; do test -r $path && echo $path; done; id -un"
+    assert container.exec("sh", "-c", script).split() == [*paths, "root"]
+    assert run_as("ann", script).split() == [paths[1], "ann"]
+    assert run_as("bob", script).split() == ["bob"]
+
+
+def test_as_the_charts_user_it_serves_one_user(host, image):
+    container = host.run(image, user="1000:1000")
+    assert container.exec("trainshed", "run", "--", "id", "-un") == "trainshed\n"
+    container.exec("trainshed", "user", "add", "ann")
+    assert "without --user" in container.attempt("trainshed", "user", "add", "bob").stderr
 
 
 def test_it_has_what_gpu_programs_look_for(host, image):
@@ -159,5 +186,6 @@ def test_jupyterlab_runs_its_kernel_in_the_servers_container(host, store, tree):
     )
     host.run(image)
     lab = services["lab"]
-    container = host.run(image, *lab["command"], health_check=lab["healthcheck"]["test"])
+    health_check = lab["healthcheck"]["test"]
+    container = host.run(image, *lab["command"], health_check=health_check, user=lab["user"])
     assert container.exec("python3", "-c", RUN_CELL) == "job 1 /work\n"

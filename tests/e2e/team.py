@@ -13,12 +13,14 @@ from harness import BIN, Argument, Descendants, Shed
 
 
 class Team(Shed):
-    """The operator, on the server's own socket. The server is not root, even if the test is."""
+    """The operator, on the server's own socket. The server is not root, even if the test is, so
+    its users share its account, and are said to trust each other."""
 
     def __init__(self, folder: Path, programs: Path = BIN) -> None:
         super().__init__(folder / "operator", programs)
         self._folder = folder
         self._users: list[Shed] = []
+        self.env["TRAINSHED_USERS_TRUST_EACH_OTHER"] = "yes"
         self._prefix = self._enter()
 
     def _enter(self) -> list[str]:
@@ -96,6 +98,7 @@ class RootTeam(Team):
         )
         assert self._holder.stdout.readline() == b"ready\n"
         self.env["TRAINSHED_HOME"] = "/mnt/state"
+        del self.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
         self.program = Path("/mnt/tree/bin/trainshed")
         return ["nsenter", f"--target={self._holder.pid}", "--mount"]
 

@@ -1,6 +1,8 @@
 """A server that runs as root keeps its users' jobs apart, and away from its own files."""
 
 import os
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -112,6 +114,37 @@ def test_no_job_runs_as_root(root):
     assert root.json("user", "list") == []
     admin = root.user("carl", "--admin")
     assert b"no Unix account" in admin.cli("run", "--", "true", check=False).stderr
+
+
+def test_two_users_share_an_account_only_if_they_trust_each_other(root):
+    root.user("ann")
+    root.user("ben")
+    for name in ("anna", "ben"):
+        refused = root.cli("user", "add", name, "--account=ann", check=False)
+        assert f"ann and {name} would share the Unix account 'ann'" in refused.stderr.decode()
+    root.cli("server", "stop")
+    root.listen("--users-trust-each-other=yes")
+    assert shell(root.user("anna", "--account=ann"), "id -un") == ["ann"]
+
+
+def test_a_key_that_jobs_could_read_is_refused(root):
+    root.cli("server", "stop")
+    shutil.copy(root.home / "tls/key.pem", root.outside("/mnt/key.pem"))
+    root.outside("/mnt/key.pem").chmod(0o644)
+    flags = ["--tls-key=/mnt/key.pem", "--tls-cert=/mnt/state/tls/certificate.pem"]
+    refused = root.cli("server", "start", "--listen=127.0.0.1:0", *flags, check=False)
+    assert b"every job could read the key /mnt/key.pem" in refused.stderr
+    root.outside("/mnt/key.pem").chmod(0o600)
+    root.listen(*flags)
+
+
+def test_folders_that_were_given_to_root_go_to_their_owners(root):
+    ann = root.user("ann")
+    shell(ann, 'umask 077; echo kept >"$HOME/file"')
+    root.cli("server", "stop")
+    subprocess.run(["chown", "-R", "0:0", root.home], check=True)
+    root.listen("--tls", "on")
+    assert shell(ann, 'cat "$HOME/file"') == ["kept"]
 
 
 def test_such_a_job_is_measured_and_outlives_its_server_and_its_worker(root):

@@ -91,6 +91,61 @@ def test_a_server_that_is_not_root_says_that_users_share_its_account(team):
     assert seen == [b"", b"", b"a\n"]
 
 
+def refusal(team, *words):
+    result = team.cli(*words, check=False)
+    assert result.returncode != 0
+    return result.stderr.decode()
+
+
+def test_it_admits_a_second_user_only_if_they_trust_each_other(team):
+    del team.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
+    team.listen()
+    team.cli("run", "--", "true")
+    team.user("anne")
+    team.cli("user", "revoke", "anne")
+    ann = team.user("ann")
+    team.user("ann", "--max-running=2")
+    for words in (["ben"], ["ben", "--admin"], ["ben", "--no-token"], ["anne"]):
+        said = refusal(team, "user", "add", *words)
+        assert f"the jobs of ann and {words[0]} would share its Unix account" in said
+        assert "run it as root" in said
+        assert "--users-trust-each-other yes" in said
+    assert [user["name"] for user in team.json("user", "list")] == ["ann", "anne"]
+
+    # Her files stay when her tokens go.
+    ann.cli("run", "--", "true")
+    team.cli("user", "revoke", "ann")
+    assert "ann and ben would share" in refusal(team, "user", "add", "ben")
+
+    team.cli("server", "stop")
+    assert "'maybe' is not yes or no" in refusal(
+        team, "server", "start", "--users-trust-each-other=maybe"
+    )
+    team.listen("--users-trust-each-other=yes")
+    team.user("ben").cli("run", "--", "true")
+
+
+def test_of_users_who_are_added_at_once_one_is_admitted(team):
+    del team.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
+    team.listen()
+    adding = [team.spawn("user", "add", f"user{number}") for number in range(8)]
+    assert [process.wait() for process in adding].count(0) == 1
+
+
+def test_it_does_not_listen_for_several_users_until_they_trust_each_other(team):
+    team.listen()
+    ann, _ = team.user("ann"), team.user("ben")
+    team.cli("server", "stop")
+    del team.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
+    assert "ann and ben would share" in refusal(team, "server", "start")
+
+    team.start("--max-running=1")
+    team.cli("user", "revoke", "ben")
+    team.cli("server", "stop")
+    team.listen()
+    ann.cli("run", "--", "true")
+
+
 def test_users_take_turns_whoever_queued_first(team, gate, tmp_path):
     team.listen("--max-running", 1)
     ann, ben = team.user("ann"), team.user("ben")

@@ -24,6 +24,7 @@
 #include "base/text.h"
 #include "server/executor/local/cgroup_root.h"
 #include "server/executor/local/worker_process.h"
+#include "server/users/ownership.h"
 #include "trainshed/v1/worker_service.pb.h"
 
 namespace trainshed::server {
@@ -293,7 +294,11 @@ class LocalExecutor final : public Executor {
     assignment.set_cache(options_.layout.cache(tracked.owner).native());
     ASSIGN_OR_RETURN(*assignment.mutable_shared_writes(),
                      MakeSharedWrites(tracked.owner, place.account));
-    if (place.account) RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
+    if (place.account) {
+      // No path leads the account to the spool, so only its worker can write there.
+      RETURN_IF_ERROR(Accounts::MakeFolderFor(*place.account, SpareSpool()));
+      RETURN_IF_ERROR(AssignAccount(*place.account, assignment));
+    }
     RETURN_IF_ERROR(
         WriteFile(SpareSpool() / spool::kAssignmentFile, assignment.SerializeAsString()));
     // The one step that makes the attempt exist, so a crash leaves it whole or not at all.
@@ -320,10 +325,9 @@ class LocalExecutor final : public Executor {
     return path.native();
   }
 
-  // No path leads the account to the spool, so only its worker can write there.
   absl::Status AssignAccount(const Account& account, v1::Assignment& assignment) const {
-    for (const Path& folder : {SpareSpool(), Path(assignment.job_dir()), Path(assignment.home()),
-                               Path(assignment.cache())}) {
+    for (const Path& folder :
+         {Path(assignment.job_dir()), Path(assignment.home()), Path(assignment.cache())}) {
       if (!folder.empty()) RETURN_IF_ERROR(Accounts::MakeFolderFor(account, folder));
     }
     assignment.set_server_socket(options_.layout.worker_socket().native());
@@ -363,10 +367,33 @@ class LocalExecutor final : public Executor {
     LOG(WARNING) << "the worker of attempt " << ToString(id) << " is gone; sending another";
     ++tracked.replacements;
     tracked.killing = false;
+    if (const absl::Status moved = Reassign(SpoolOf(id), tracked.owner); !moved.ok()) {
+      return ReportGone(id, tracked, moved.message());
+    }
     absl::StatusOr<WorkerProcess> worker = WorkerProcess::Spawn(factory_, SpoolOf(id));
     if (!worker.ok()) return ReportGone(id, tracked, worker.status().message());
     worker->Go();
     tracked.process = *std::move(worker);
+  }
+
+  // An assignment from a server that did not keep users apart names no account, so its next worker
+  // would stay root.
+  absl::Status Reassign(const Path& spool, const std::string& owner) const {
+    if (!options_.accounts->separate()) return absl::OkStatus();
+    ASSIGN_OR_RETURN(const std::string bytes, ReadFile(spool / spool::kAssignmentFile));
+    v1::Assignment assignment;
+    if (!assignment.ParseFromString(bytes)) return absl::DataLossError("its assignment is damaged");
+    const absl::StatusOr<Accounts::Place> place = options_.accounts->PlaceOf(owner);
+    if (!place.ok()) return assignment.has_account() ? absl::OkStatus() : place.status();
+    const std::optional<Account>& account = place->account;
+    if (!account) return absl::OkStatus();
+    RETURN_IF_ERROR(HandOverTree(spool, *account));
+    if (assignment.account().uid() == account->uid) return absl::OkStatus();
+    ASSIGN_OR_RETURN(*assignment.mutable_shared_writes(), MakeSharedWrites(owner, account));
+    assignment.set_home(place->home.native());
+    assignment.set_cache(options_.layout.cache(owner).native());
+    RETURN_IF_ERROR(AssignAccount(*account, assignment));
+    return ReplaceFile(spool / spool::kAssignmentFile, assignment.SerializeAsString());
   }
 
   static void LookAgainSoon(Tracked& tracked) {

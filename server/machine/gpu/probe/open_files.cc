@@ -1,7 +1,12 @@
 #include "server/machine/gpu/probe/open_files.h"
 
+#include <sys/fsuid.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <set>
+#include <thread>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
@@ -54,7 +59,17 @@ Bytes VideoMemory(const std::string& fdinfo) {
 }  // namespace
 
 std::optional<bool> HasDeviceOpen(const Path& proc, pid_t pid, std::string_view name) {
-  const std::optional<OpenFiles> files = ListOpenFiles(proc / absl::StrCat(pid));
+  const Path process = proc / absl::StrCat(pid);
+  std::optional<OpenFiles> files = ListOpenFiles(process);
+  // In a container root lacks CAP_SYS_PTRACE, and may look only as the process's own user. That
+  // takes another thread, since a change of user would undo this one's PR_SET_PDEATHSIG.
+  if (struct stat owner{}; !files && geteuid() == 0 && stat(process.c_str(), &owner) == 0) {
+    std::thread([&] {
+      setfsgid(owner.st_gid);
+      setfsuid(owner.st_uid);
+      files = ListOpenFiles(process);
+    }).join();
+  }
   return files ? std::optional(files->Has(name)) : std::nullopt;
 }
 
