@@ -72,8 +72,8 @@ class ContainerTeam(Team):
             "TRAINSHED_HOME": "/mnt/volume/state",
             "TRAINSHED_MAKE_ACCOUNTS": "50001",
         }
-        self.program = Path("/mnt/tree/bin/trainshed")
-        return self._create(BIN, self.AS_ROOT)
+        programs, self.program = self.program.parent, Path("/mnt/tree/bin/trainshed")
+        return self._create(programs, self.AS_ROOT)
 
     def _create(self, programs: Path, user: tuple[str, ...]) -> list[str]:
         words = [self._folder, programs.parent, _PASSWD]

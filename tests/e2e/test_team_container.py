@@ -116,6 +116,15 @@ def test_without_the_capabilities_it_says_which_it_needs(box, descendants):
     box.replace(descendants)
 
 
+def test_with_kubernetes_as_its_executor_it_gives_up_root(tmp_path, descendants):
+    with running(ContainerTeam(tmp_path), descendants) as box:
+        box.env.pop("KUBERNETES_SERVICE_HOST", None)
+        flags = ["--executor=kubernetes", "--listen=127.0.0.1:0"]
+        # With no cluster named it stops, but only after it has made its store.
+        box.cli("server", "start", *flags, check=False)
+        assert (box.home / "store").stat().st_uid == 1000
+
+
 def test_a_server_that_is_not_root_makes_no_accounts_and_admits_one_user(box, descendants):
     box.replace(descendants, user=box.AS_OPERATOR)
     subprocess.run(["chown", "-R", "1000:1000", box.volume], check=True)
