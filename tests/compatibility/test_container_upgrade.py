@@ -30,6 +30,7 @@ def test_a_volume_of_one_account_opens_whole_and_ends_up_private(
         box.listen("--tls=on", "--max-running=2")
         # Such a server ignored --account.
         ann, ben, eve = box.user("ann"), box.user("ben", "--account=trainshed"), box.user("eve")
+        ann.program = ben.program = programs / "trainshed"
         ended = ben.submit("--", "sh", "-c", 'echo model >"$TRAINSHED_OUTPUT_DIR/model"; echo log')
         ben.wait(ended)
         anns = ann.submit("--memory=32M", "--", "sh", "-ec", RESUMES)
@@ -40,6 +41,7 @@ def test_a_volume_of_one_account_opens_whole_and_ends_up_private(
         assert ben.status(queued)["state"] == "queued"
 
         box.replace(descendants)
+        ann.program = ben.program = BIN / "trainshed"
         del box.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
         box.listen("--tls=on")
         for user, job, name in ((ann, anns, "ann"), (box, operators, "trainshed")):

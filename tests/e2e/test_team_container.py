@@ -5,6 +5,7 @@ import subprocess
 import pytest
 
 from container_team import ContainerTeam, within_reach
+from harness import TIMEOUT
 from team import running
 
 pytestmark = pytest.mark.release_only
@@ -19,6 +20,12 @@ def box(tmp_path, descendants):
 
 def shell(user, script):
     return user.cli("run", "--", "sh", "-ec", script).stdout.decode().split()
+
+
+def serve(box, *flags):
+    """Runs a root server in the foreground, as the image does, until it gives up."""
+    command = [*box.inside, "/mnt/tree/bin/trainshed-server", *flags]
+    return subprocess.run(command, env=box.env, capture_output=True, timeout=TIMEOUT, check=False)
 
 
 def test_each_user_gets_an_account_with_the_containers_groups(box):
@@ -119,9 +126,9 @@ def test_without_the_capabilities_it_says_which_it_needs(box, descendants):
 def test_with_kubernetes_as_its_executor_it_gives_up_root(tmp_path, descendants):
     with running(ContainerTeam(tmp_path), descendants) as box:
         box.env.pop("KUBERNETES_SERVICE_HOST", None)
-        flags = ["--executor=kubernetes", "--listen=127.0.0.1:0"]
         # With no cluster named it stops, but only after it has made its store.
-        box.cli("server", "start", *flags, check=False)
+        refused = serve(box, "--executor=kubernetes", "--listen=127.0.0.1:0")
+        assert b"--kube-" in refused.stderr
         assert (box.home / "store").stat().st_uid == 1000
 
 
@@ -133,7 +140,5 @@ def test_a_server_that_is_not_root_makes_no_accounts_and_admits_one_user(box, de
     assert b"in Docker, without --user" in box.cli("user", "add", "ben", check=False).stderr
 
     # Root leaves alone a state folder that is being served.
-    server = [*box.inside, "/mnt/tree/bin/trainshed-server"]
-    refused = subprocess.run(server, env=box.env, capture_output=True, check=False)
-    assert b"a server is already running" in refused.stderr
+    assert b"a server is already running" in serve(box).stderr
     assert {path.lstat().st_uid for path in (box.home, *box.home.iterdir())} == {1000}
