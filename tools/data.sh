@@ -5,6 +5,8 @@
 
 # shellcheck source=tools/browser.sh
 source "$root/tools/browser.sh"
+# shellcheck source=tools/container_host.sh
+source "$root/tools/container_host.sh"
 # shellcheck source=tools/debian.sh
 source "$root/tools/debian.sh"
 
@@ -93,7 +95,7 @@ get_cuda_torch() { install_wheels cuda-torch site-packages; }
 # Prints the folder of NAME, filling it on first use.
 data() { # NAME
   local names='fashion-mnist|vm|browser|debian|cuda-bindings|cuda-torch|hip-headers|promtool'
-  names+='|task-spooler|gvisor'
+  names+='|task-spooler|gvisor|container-host'
   [[ ${1-} =~ ^($names)$ ]] || die "usage: ./dev data $names"
   local folder=$cache/data/$1
   mkdir -p "$cache/data"
