@@ -16,6 +16,7 @@ from pathlib import Path
 PROGRAM = Path(__file__).resolve().parents[2] / "build/release/bin/trainshed"
 HOME, WORK = Path("/var/tmp/state"), Path("/var/tmp/work")
 ENV = {"PATH": "/usr/bin:/bin", "TRAINSHED_HOME": str(HOME), "TRAINSHED_GPUS": "none"}
+ENV["TRAINSHED_USERS_TRUST_EACH_OTHER"] = "yes"
 DISGUISE = """
     exec 3<"$0"
     hostname example
