@@ -1,6 +1,7 @@
 #include "worker/gpu/parker.h"
 
 #include <fcntl.h>
+#include <linux/capability.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -29,10 +30,15 @@ absl::StatusOr<Launched> LaunchParkHelper(std::vector<std::string> arguments) {
     invocation.environment.insert(
         std::pair<std::string, std::string>(absl::StrSplit(variable, absl::MaxSplits('=', 1))));
   }
-  // A worker that acts as the job's account can still be root, as the server's trial was.
-  const std::optional<Account> root =
-      getuid() != geteuid() ? std::optional(Account{.name = "root"}) : std::nullopt;
-  return Launch(invocation, {.workdir = "/", .account = root});
+  // A worker that acts as the job's account can still be root, as the server's trial was. In a
+  // container root may not trace other users' processes, and only the job's account can.
+  std::optional<Account> account;
+  if (getuid() != geteuid()) {
+    account = (Capabilities() & 1U << CAP_SYS_PTRACE) != 0
+                  ? Account{.name = "root"}
+                  : Account{.uid = geteuid(), .gid = getegid(), .groups = OwnGroups()};
+  }
+  return Launch(invocation, {.workdir = "/", .account = account});
 }
 
 }  // namespace

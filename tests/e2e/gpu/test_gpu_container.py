@@ -47,3 +47,16 @@ def test_memory_that_the_guard_misses_is_charged_to_its_job(box, gpus):
     ann = box.user("ann")
     job = start_holding(ann, gpus, "alloc=1G:unseen")
     ann.wait_for(job, lambda status: status["attempts"][0]["devices"][0]["used_bytes"] >= GIB)
+
+
+def test_a_job_is_parked(box, gpus):
+    def parks():
+        protections = box.json("server", "status")["protections"]
+        return any(one["name"] == "GPU parking" and one["active"] for one in protections)
+
+    wait_until(parks)
+    ann = box.user("ann")
+    job = start_holding(ann, gpus, "alloc=1G")
+    ann.cli("suspend", job)
+    status = ann.wait_for(job, lambda status: "park" in status["wait_reason"])
+    assert "with its GPU memory parked" in status["wait_reason"]
