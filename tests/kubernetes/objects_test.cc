@@ -168,6 +168,15 @@ TEST(PodStatusTest, AnEndedPodHasACause) {
   EXPECT_EQ(InState("Succeeded", R"({"terminated": {"exitCode": 0}})").verdict.evidence, "");
 }
 
+TEST(PodStatusTest, APodWhoseContainersExitedWellHasEndedBeforeItsPhaseSaysSo) {
+  EXPECT_TRUE(InState("Running", R"({"terminated": {"exitCode": 0}})").ended);
+  EXPECT_FALSE(InState("Running", R"({"terminated": {"exitCode": 137}})").ended);
+  const PodStatus with_sidecar = Read(R"({"phase": "Running",
+      "initContainerStatuses": [{"state": {"running": {}}}],
+      "containerStatuses": [{"name": "job", "state": {"terminated": {"exitCode": 0}}}]})");
+  EXPECT_FALSE(with_sidecar.ended);
+}
+
 TEST(PodStatusTest, APodThatIsBeingDeletedHasNotEnded) {
   const PodStatus going = ReadPod(Json::parse(R"({"metadata": {"deletionTimestamp": "now"},
       "spec": {"nodeName": "n1"}, "status": {"phase": "Running"}})"));

@@ -68,7 +68,7 @@ class Reader {
     PodStatus status{.name = Text(pod_, "metadata.name"),
                      .node = node_,
                      .started = state_.contains("running") || state_.contains("terminated"),
-                     .ended = phase == "Succeeded" || phase == "Failed",
+                     .ended = phase == "Succeeded" || phase == "Failed" || AllExitedWell(),
                      .verdict = Judge()};
     status.verdict.run_time = RunTime(At(state_, "terminated"));
     if (status.ended) return status;
@@ -87,6 +87,14 @@ class Reader {
  private:
   const Json& Condition(std::string_view type) const {
     return Find(At(pod_, "status.conditions"), "type", type);
+  }
+
+  // A kubelet changes the phase seconds later, once it has stopped the sandbox. After a failure
+  // that is worth waiting for, since the reason may come with it.
+  bool AllExitedWell() const {
+    const auto has_exited = [](const Json& init) { return At(init, "state").contains("terminated"); };
+    return At(state_, "terminated.exitCode") == 0 &&
+           std::ranges::all_of(At(pod_, "status.initContainerStatuses"), has_exited);
   }
 
   bool Deleted() const { return !At(pod_, "metadata.deletionTimestamp").is_null(); }
