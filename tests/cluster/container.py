@@ -46,6 +46,15 @@ class Launch:
     # As in Network.
     enter: tuple[str, ...]
 
+    def has_program(self) -> bool:
+        """Whether the command names a file in one of the mounts."""
+        program = Path(self.command[0])
+        return any(
+            (mount.source / program.relative_to(mount.target)).is_file()
+            for mount in self.mounts
+            if program.is_relative_to(mount.target)
+        )
+
 
 class Container:
     """The command is PID 1, so the rest die with it, and it gets only signals that it handles."""

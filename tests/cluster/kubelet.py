@@ -9,11 +9,11 @@ from pathlib import Path
 from cluster.api import Api, ApiError
 from cluster.container import Image
 from cluster.network import Network, make_network
-from cluster.pod import Pod
+from cluster.pod import LEAST_GRACE_SECONDS, Pod
 from harness import Json
 
-# What a kubelet gives a pod that was deleted by force.
-_LEAST_GRACE_SECONDS = 2
+# A claim of this storage class waits for a volume that the test makes.
+STATIC_CLASS = "static"
 
 
 class Kubelet:
@@ -82,7 +82,7 @@ class Kubelet:
             return
         if gone:
             if uid in pods:
-                pods.pop(uid).abandon(_LEAST_GRACE_SECONDS)
+                pods.pop(uid).abandon(LEAST_GRACE_SECONDS)
             return
         if uid not in pods:
             key = metadata["namespace"], metadata["name"]
@@ -90,13 +90,15 @@ class Kubelet:
             network = self._networks[pod["spec"]["nodeName"]]
             pods[uid] = self._named[key] = Pod(self._api, pod, self._images, folder, network)
         if "deletionTimestamp" in metadata:
-            pods[uid].delete(max(metadata["deletionGracePeriodSeconds"], _LEAST_GRACE_SECONDS))
+            pods[uid].delete(max(metadata["deletionGracePeriodSeconds"], LEAST_GRACE_SECONDS))
 
     def _provision_claims(self) -> None:
         for claim, gone in self._api.follow("/api/v1/persistentvolumeclaims"):
             metadata, spec = claim["metadata"], claim["spec"]
             folder = self._folder / "volumes" / metadata["uid"]
             if gone or "volumeName" in spec or folder.exists():
+                continue
+            if spec.get("storageClassName") == STATIC_CLASS:
                 continue
             folder.mkdir(parents=True)
             volume = {

@@ -18,8 +18,13 @@ from cluster.network import Network
 from cluster.pod_inputs import NotReadyError, PodInputs, quantity
 from harness import Json
 
+# What a kubelet gives a pod that it evicts, or that was deleted by force.
+LEAST_GRACE_SECONDS = 2
 _POLL_SECONDS = 0.05
 _RETRY_SECONDS = 1.0
+# A kubelet reports that the last container has ended, and the pod's phase only once it has stopped
+# the sandbox too, some seconds later.
+_SANDBOX_SECONDS = 1.0
 _IMAGE_NAME = re.compile(r"([\w.-]+(:\d+)?/)?[a-z0-9][a-z0-9._/-]*(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?")
 # What the API says of a pod that is gone, or whose name another has taken.
 _GONE = (http.HTTPStatus.NOT_FOUND, http.HTTPStatus.CONFLICT)
@@ -27,6 +32,11 @@ _GONE = (http.HTTPStatus.NOT_FOUND, http.HTTPStatus.CONFLICT)
 
 def _now() -> str:
     return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
+
+
+def _unknown(how: str) -> Json:
+    message = f"The container could not be located when the pod was {how}"
+    return {"terminated": {"exitCode": 137, "reason": "ContainerStatusUnknown", "message": message}}
 
 
 def _spawn(function: Callable[..., None], *args: object) -> threading.Thread:
@@ -52,9 +62,10 @@ class Pod:
         self._inits = self._spec.get("initContainers", [])
         self._mains = self._spec["containers"]
         waiting = {"reason": "PodInitializing" if self._inits else "ContainerCreating"}
+        self._first_state = {"waiting": waiting}
         self._statuses = {
             spec["name"]: {"name": spec["name"], "image": spec["image"], "imageID": ""}
-            | {"state": {"waiting": waiting}, "ready": False, "started": False, "restartCount": 0}
+            | {"state": self._first_state, "ready": False, "started": False, "restartCount": 0}
             for spec in self._inits + self._mains
         }
         self._start_time = _now()
@@ -80,12 +91,8 @@ class Pod:
 
     def evict(self) -> None:
         message = "The node was low on resource: memory. "
-        with self._reporting:
-            self._failure = {"reason": "Evicted", "message": message}
-            self._condition(
-                "DisruptionTarget", True, reason="TerminationByKubelet", message=message
-            )
-        self._stop(1)
+        self._failure = {"reason": "Evicted", "message": message}
+        self._stop(LEAST_GRACE_SECONDS)
 
     def container(self, name: str | None) -> Container:
         return self._running[name or self._mains[0]["name"]]
@@ -101,6 +108,7 @@ class Pod:
         if self._mount_volumes() and all(self._keep(spec, is_init=True) for spec in self._inits):
             for thread in [_spawn(self._keep, spec) for spec in self._mains]:
                 thread.join()
+            self._stopping.wait(_SANDBOX_SECONDS)
         self._report_end()
         self._released.wait()
         shutil.rmtree(self._folder / "volumes", ignore_errors=True)
@@ -204,7 +212,10 @@ class Pod:
         message = self.inputs.termination_log(spec).read_bytes()[-4096:]
         reason = "OOMKilled" if out_of_memory else "Error" if code else "Completed"
         if not container.started and code == 1:
-            code, reason, message = 128, "StartError", log
+            message = log
+            # runc checks that the program is there, but its loader is missed only once it runs.
+            if not launch.has_program():
+                code, reason = 128, "StartError"
         elif code and not message and spec["terminationMessagePolicy"] == "FallbackToLogsOnError":
             message = log
         outcome = {"exitCode": code, "reason": reason, "message": message.decode(errors="replace")}
@@ -243,14 +254,23 @@ class Pod:
     def _update(self, spec: Json, **changes: object) -> None:
         with self._reporting:
             self._statuses[spec["name"]].update(changes)
-        self._report()
+        # Of a pod that it is stopping, a kubelet reports only the end.
+        if not self._stopping.is_set():
+            self._report()
 
     def _report_end(self) -> None:
         for status in self._statuses.values():
             if self._stopping.is_set() and "waiting" in status["state"]:
-                message = "The container could not be located when the pod was terminated"
-                unknown = {"exitCode": 137, "reason": "ContainerStatusUnknown", "message": message}
-                status["state"] = {"terminated": unknown}
+                status["state"] = _unknown("terminated")
+        if self._failure:
+            message = self._failure["message"]
+            self._condition(
+                "DisruptionTarget", True, reason="TerminationByKubelet", message=message
+            )
+            # It removes an evicted pod's containers at once, and with them their times and codes.
+            for spec in self._mains:
+                lost = _unknown("deleted.  The container used to be Running")
+                self._statuses[spec["name"]].update(state=self._first_state, lastState=lost)
         states = (status["state"].get("terminated", {}) for status in self._statuses.values())
         succeeded = all(state.get("exitCode") == 0 for state in states) and not self._failure
         self._phase = "Succeeded" if succeeded else "Failed"

@@ -128,6 +128,15 @@ def test_a_missing_program_is_a_start_error(pods):
     assert "/absent" in ended["message"]
 
 
+def test_a_program_without_its_loader_is_a_plain_error(cluster, pods, tmp_path):
+    (tmp_path / "program").write_text("#!/absent\n")
+    (tmp_path / "program").chmod(0o755)
+    cluster.add_image("unfit", {"/opt/own": tmp_path})
+    pods.start("", image="unfit", command=["/opt/own/program"])
+    ended = pods.end()
+    assert (ended["reason"], ended["exitCode"]) == ("Error", 1)
+
+
 def test_an_unknown_image_backs_off_until_it_is_there(cluster, pods):
     pods.start("true", image="late:1")
     wait_until(lambda: pods.main()["state"].get("waiting", {}).get("reason") == "ImagePullBackOff")
@@ -157,6 +166,8 @@ def test_the_kubelets_own_eviction_leaves_a_failed_pod(cluster, pods):
     pods.end()
     assert (pods.status()["phase"], pods.status()["reason"]) == ("Failed", "Evicted")
     assert pods.disruption() == "TerminationByKubelet"
+    assert "waiting" in pods.main()["state"]
+    assert pods.main()["lastState"]["terminated"]["reason"] == "ContainerStatusUnknown"
 
 
 def test_probes_decide_readiness_and_a_killed_container_restarts(cluster, pods):
