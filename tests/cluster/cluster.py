@@ -15,7 +15,7 @@ from typing import Any, Self
 from cluster.api import Api, path_of
 from cluster.container import Image
 from cluster.control_plane import API_PORT, kubeconfig
-from harness import ROOT, Json, dev, wait_until
+from harness import ROOT, TIMEOUT, Json, dev, wait_until
 
 # The machine's mounts stay as they are, but for /proc.
 _UNSHARE = "unshare --map-root-user --net --pid --mount-proc --fork --kill-child"
@@ -131,11 +131,11 @@ class Cluster:
         wait_until(lambda: self.api.find(path_of("configmaps", name, "kube-root-ca.crt")))
         return name
 
-    def remove_namespace(self, namespace: str) -> None:
+    def remove_namespace(self, namespace: str, patience: float = TIMEOUT) -> None:
         """Returns once it has no pods. The rest goes later."""
         self.api.delete(f"/api/v1/namespaces/{namespace}")
         self.api.delete(path_of("pods", namespace), gracePeriodSeconds=1)
-        wait_until(lambda: not self.pods(namespace))
+        wait_until(lambda: not self.pods(namespace), patience)
 
     def token(self, namespace: str, service_account: str) -> str:
         path = path_of("serviceaccounts", namespace, service_account, "token")

@@ -12,6 +12,9 @@ from harness import TIMEOUT, wait_until
 
 API_HOST = "127.0.0.1"
 API_PORT = 6443
+# The API's Service, which only a real node routes.
+API_NAME = "kubernetes.default.svc"
+_API_SERVICE_HOST = "10.96.0.1"
 _ETCD_PORT = 2379
 # Without the one that watches nodes' heartbeats, a node stays Ready however busy the machine is.
 _CONTROLLERS = (
@@ -94,7 +97,7 @@ class ControlPlane:
             kubeconfig(f"{API_HOST}:{API_PORT}", self.ca_file, self.admin_token)
         )
         request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc -subj /CN=api"
-        names = f"subjectAltName=IP:{API_HOST},DNS:kubernetes.default.svc"
+        names = f"subjectAltName=IP:{API_HOST},IP:{_API_SERVICE_HOST},DNS:{API_NAME}"
         subprocess.run(
             ["openssl", *request.split(), "-addext", names, "-keyout=api.key", "-out=api.crt"],
             cwd=self._folder,
@@ -116,7 +119,7 @@ class ControlPlane:
             f"--tls-private-key-file={self._folder}/api.key",
             f"--token-auth-file={self._folder}/tokens.csv",
             "--authorization-mode=RBAC",
-            "--service-account-issuer=https://kubernetes.default.svc",
+            f"--service-account-issuer=https://{API_NAME}",
             f"--service-account-key-file={self.ca_file}",
             f"--service-account-signing-key-file={self._folder}/api.key",
             # The strictest that a real cluster may be about owner references.

@@ -12,7 +12,7 @@ from cluster.api import path_of
 from cluster.cluster import Cluster
 from cluster.helm import CHART, helm
 from cluster.pod_inputs import DEFAULT_PATH
-from harness import BIN, HOG, ROOT, Json, Shed, dev, wait_until
+from harness import BIN, HOG, ROOT, TIMEOUT, Json, Shed, dev, wait_until
 
 IMAGE = "trainshed:test"
 # Every pod shares one loopback.
@@ -45,6 +45,7 @@ class Release:
 
     name = "trainshed"
     pod = "trainshed-0"
+    patience = TIMEOUT
 
     def __init__(
         self,
@@ -57,23 +58,27 @@ class Release:
         labels = {"pod-security.kubernetes.io/enforce": security}
         self.namespace = namespace or cluster.add_namespace(labels)
         self.port, self.http_port = next(_ports), next(_ports)
-        self._node = f"server-{self.port}"
+        # The address is where the test reaches the server.
+        self._own_values, self.address = self._make_room()
+        self.upgrade(values)
+
+    def _make_room(self) -> tuple[Json, str]:
+        """Prepares what the server's pod needs. Returns the values for that, and its address."""
+        node = f"server-{self.port}"
         taint = {"key": "server", "effect": "NoSchedule"}
-        cluster.add_node(self._node, taints=[taint])
-        add_trainshed_image(cluster)
+        self.cluster.add_node(node, taints=[taint])
+        add_trainshed_image(self.cluster)
         repository, tag = IMAGE.split(":")
-        self._own_values = {
+        values = {
             "image": {"repository": repository, "tag": tag},
             "service": {"port": self.port},
             "http": {"port": self.http_port},
             "server": {
-                "nodeSelector": {"kubernetes.io/hostname": self._node},
+                "nodeSelector": {"kubernetes.io/hostname": node},
                 "tolerations": [taint | {"operator": "Exists"}],
             },
         }
-        # Where the test reaches the server.
-        self.address = cluster.forward(self.port)
-        self.upgrade(values)
+        return values, self.cluster.forward(self.port)
 
     def __enter__(self) -> Self:
         return self
@@ -84,7 +89,7 @@ class Release:
     def close(self) -> None:
         # Pytest shows this only for a test that failed.
         print(f"--- the server's log\n{self.server_log()[-20_000:]}")
-        self.cluster.remove_namespace(self.namespace)
+        self.cluster.remove_namespace(self.namespace, self.patience)
 
     def helm(self, *args: object) -> str:
         return helm(*args, f"--namespace={self.namespace}", kubeconfig=self.cluster.kubeconfig)
@@ -125,7 +130,7 @@ class Release:
                 return status["ready"]
             return False
 
-        wait_until(is_ready)
+        wait_until(is_ready, self.patience)
 
     def wait_gone(self) -> None:
         wait_until(lambda: self._pod() is None)

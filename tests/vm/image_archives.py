@@ -30,6 +30,26 @@ class Archives:
         """`trainshed-lab`, which deploy/compose.yaml runs."""
         return self._build("trainshed-lab", _UNUSED, "--target=lab")
 
+    def builder(self) -> Path:
+        """`builder`: a Debian that has what the Dockerfile asks apt for, and no package source."""
+        container = self._store.buildah("from", self._policy, "--pull=never", "localhost/base")
+        script = """
+            apt-get update
+            apt-get install --yes --no-install-recommends tini
+            rm /etc/apt/sources.list
+        """
+        self._store.buildah("run", "--isolation=chroot", container, "--", "sh", "-ec", script)
+        self._finish(container, "builder", (*_PYTHON, "usr/share/locale", "var/lib/apt/lists/*_*"))
+        return self._save("builder")
+
+    def base(self) -> Path:
+        """`trainshed-base`: what `server` is built on."""
+        self.server()
+        return self._save("trainshed-base")
+
+    def tree(self) -> Path:
+        return Path(shutil.make_archive(str(self._folder / "tree"), "tar", self._tree))
+
     def of_files(self, name: str, files: dict[str, Path], *entrypoint: str) -> Path:
         """An image with nothing else in it."""
         container = self._store.buildah("from", self._policy, "scratch")
@@ -42,13 +62,15 @@ class Archives:
 
     def _build(self, name: str, unused: Iterable[str], *flags: str) -> Path:
         if name not in self._made:
-            base = f"--build-arg=BASE={self._base(f'localhost/{name}-base', unused)}"
+            container = self._store.buildah("from", self._policy, "--pull=never", "localhost/base")
+            self._finish(container, f"{name}-base", unused)
+            base = f"--build-arg=BASE=localhost/{name}-base"
             self._store.build(name, self._tree, base, "--build-arg=CUBLAS=", *flags)
             self._made[name] = self._save(name)
         return self._made[name]
 
-    def _base(self, name: str, unused: Iterable[str]) -> str:
-        container = self._store.buildah("from", self._policy, "--pull=never", "localhost/base")
+    def _finish(self, container: str, name: str, unused: Iterable[str]) -> None:
+        """Makes an image of a container, with `hog` and without what is unused."""
         root = Path(self._store.buildah("mount", container))
         for path in [path for pattern in unused for path in root.glob(pattern)]:
             if path.is_dir() and not path.is_symlink():
@@ -58,7 +80,6 @@ class Archives:
         shutil.copy(HOG, root / "usr/bin")
         flags = ("--rm", "--squash", "--format=docker")
         self._store.buildah("commit", self._policy, *flags, container, name)
-        return name
 
     def _save(self, name: str) -> Path:
         archive = self._folder / f"{name}.tar"

@@ -95,6 +95,28 @@ def test_docker_restarts_a_server_that_was_killed(docker, ann):
     assert training.last_checkpoint() == "12"
 
 
+def test_a_drained_server_stays_down(docker, ann):
+    docker.run(documented("docker update"))
+    # The container may end, and take this command with it, before the command has seen that.
+    assert docker.attempt(documented("server drain"))[0] in (0, 137)
+    assert docker.run("docker wait trainshed") == "0"
+    container = docker.inspect("trainshed")
+    assert (container["State"]["Status"], container["RestartCount"]) == ("exited", 0)
+
+
+def test_dockers_own_builder_makes_an_image_that_runs_a_job(docker, archives, tmp_path):
+    docker.load(archives.builder())
+    docker.load(archives.base())
+    docker.pipe(archives.tree(), "(mkdir -p /tmp/tree; tar -xC /tmp/tree)")
+    docker.install(ROOT / "deploy/Dockerfile", "/checkout/deploy/Dockerfile")
+    build = documented("--build-context").replace("-t trainshed", "-t built")
+    docker.run(f"cd /checkout; {build} --build-arg BASE=trainshed-base --build-arg BUILDER=builder")
+    docker.run(documented("--detach --name").removesuffix("trainshed") + "built")
+    docker.wait_healthy("trainshed")
+    ann = log_in(docker, tmp_path, documented("user add"))
+    assert ann.cli("run", "--", "echo", "built").stdout == b"built\n"
+
+
 def test_compose_resumes_a_job_after_a_stop_for_memory_and_after_down(docker, archives, tmp_path):
     docker.load(archives.lab())
     settings = "COMPOSE_PROFILES=cpu MEMORY=1g BIND=0.0.0.0 ADVERTISE=127.0.0.1"

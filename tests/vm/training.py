@@ -24,7 +24,7 @@ class Training:
         self._shed = shed
         (shed.workdir / "train.sh").write_text(_SCRIPT)
         self._command = f"sh train.sh {attempts} {hog_mib}"
-        self.id = shed.submit(*flags, "--", *self._command.split())
+        self.id = shed.submit(f"--stop-grace={PATIENCE:g}s", *flags, "--", *self._command.split())
 
     def wait_for_checkpoint(self, content: str) -> None:
         self._shed.wait_for_output(self.id, f"saved {content}\n", PATIENCE)
