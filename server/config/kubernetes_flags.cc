@@ -57,6 +57,13 @@ absl::StatusOr<absl::Duration> ReadPatience(const SettingValue& value) {
   return IsNot(value, "from 2s to 24h");
 }
 
+absl::StatusOr<std::string> ReadPullPolicy(const SettingValue& value) {
+  for (const char* policy : {"Always", "IfNotPresent", "Never"}) {
+    if (absl::EqualsIgnoreCase(value.text, policy)) return policy;
+  }
+  return IsNot(value, "Always, IfNotPresent or Never");
+}
+
 absl::StatusOr<bool> ReadSharing(const SettingValue& value) {
   const std::string word = absl::AsciiStrToLower(value.text);
   if (word == "none" || word == "hami") return word == "hami";
@@ -69,6 +76,8 @@ std::vector<Setting> KubernetesFlags() {
   return {
       {"--kube-worker-image", "IMAGE", "The image that brings trainshed-worker to each pod",
        Into(Kube(&Own::worker_image), ReadText)},
+      {"--kube-pull-policy", "POLICY", "For that image: Always, IfNotPresent or Never",
+       Into(Kube(&Own::pull_policy), ReadPullPolicy)},
       {"--kube-image", "IMAGE", "The image of jobs that name none (default: the worker's)",
        Into(Kube(&Own::image), ReadText)},
       {"--kube-claim", "NAME", "The volume claim that is mounted at `jobs` in the state folder",

@@ -19,6 +19,8 @@ struct KubernetesSettings {
 
   // It has `trainshed-worker` on its PATH.
   std::string worker_image;
+  // For that image. Empty leaves it to Kubernetes, which always pulls the tag `latest`.
+  std::string pull_policy;
   // For jobs that name none. Empty: the worker's.
   std::string image;
   // The volume claim that the server has mounted as its folder of jobs.

@@ -164,6 +164,10 @@ absl::StatusOr<v1::OpenFiles> Coordinator::AskOpenFiles(JobId id) {
 
 void Coordinator::KeepResult(WorkerId worker, const LiveJob& job, v1::AttemptResult result) {
   KeepHighestPeaks(Measured(job, worker.rank), result);
+  // Kubernetes keeps no times of a container that was evicted, or lost with its node.
+  if (FromProto(result.run_time()) == absl::ZeroDuration()) {
+    *result.mutable_run_time() = job.running.value().workers.at(worker.rank).usage.run_time();
+  }
   JobRecord& record = live_.Change(worker.attempt.job);
   store::v1::LiveWorker& stored = *record.mutable_live()->mutable_workers(worker.rank);
   if (!result.has_failure_time()) *result.mutable_failure_time() = ToProto(absl::Now());

@@ -6,7 +6,7 @@ from cluster.kubelet import STATIC_CLASS
 
 from container_host import PATIENCE
 from harness import Json
-from node import NODE_PORT, TAG, Node
+from node import NODE_PORT, Node
 
 
 class NodeRelease(Release):
@@ -36,7 +36,8 @@ class NodeRelease(Release):
         else:
             self.node.add_local_volume(self.namespace, claim)
         values = {
-            "image": {"tag": TAG},
+            # Left to itself a kubelet would pull this tag, and the guest has no registry.
+            "image": {"tag": "latest"},
             "service": {"type": "NodePort"},
             "persistence": {kind: {"storageClass": STATIC_CLASS} for kind in ("state", "jobs")},
         }

@@ -146,6 +146,7 @@ class TestOnLocalVolumes:
         training = Training(node, user)
         training.wait_for_checkpoint("1")
         # An evicted pod has two seconds, which is too little for most jobs and their workers.
+        user.wait_for(training.id, lambda job: job["attempts"][0]["host_bytes"], PATIENCE)
         training.freeze_worker()
         node.run("mkdir /ballast; mount -t tmpfs -o size=100% tmpfs /ballast")
         try:
@@ -155,6 +156,7 @@ class TestOnLocalVolumes:
             node.run("umount /ballast")
         assert causes(job)[0] == "worker_lost"
         assert "low on resource: memory" in job["attempts"][0]["summary"]
+        assert job["attempts"][0]["run_time"] > 0
         assert training.wait()["state"] == "succeeded"
         assert training.last_checkpoint().startswith("12")
 

@@ -3,6 +3,7 @@ image:
   repository: trainshed
   # Empty: the chart's appVersion.
   tag: ""
+  # For the server's pod, and wherever a job's pod has this image.
   pullPolicy: IfNotPresent
 # The names of Secrets, for the server's pod and for jobs' pods.
 imagePullSecrets: []

@@ -61,6 +61,13 @@ Json Resources(const KubernetesSettings& settings, const PodPlan& plan) {
   return resources;
 }
 
+// Unless the template has given one.
+void AddPullPolicy(const KubernetesSettings& settings, Json& container) {
+  if (!settings.pull_policy.empty() && container["image"] == settings.worker_image) {
+    container.emplace("imagePullPolicy", settings.pull_policy);
+  }
+}
+
 Json JobContainer(const Blueprint& blueprint, const PodPlan& plan) {
   const KubernetesSettings& settings = blueprint.settings;
   // The image has no account for the pod's user, and PyTorch for one wants a name.
@@ -93,6 +100,7 @@ Json JobContainer(const Blueprint& blueprint, const PodPlan& plan) {
                       {"resources", Resources(settings, plan)},
                       {"volumeMounts", std::move(mounts)},
                       {"terminationMessagePolicy", "FallbackToLogsOnError"}});
+  AddPullPolicy(settings, container);
   return container;
 }
 
@@ -104,6 +112,7 @@ Json InjectContainer(const Blueprint& blueprint, const PodPlan& plan, const Json
       {"securityContext", At(job, "securityContext")},
       {"volumeMounts", Json::array({{{"name", kOwnVolume}, {"mountPath", pod::kOwnFolder}}})},
       {"terminationMessagePolicy", "FallbackToLogsOnError"}};
+  AddPullPolicy(blueprint.settings, container);
   if (plan.built_in) container["command"].push_back(pod::kWithTrainerFlag);
   if (plan.has_packages) container["command"].push_back(pod::kWithUvFlag);
   // A ResourceQuota wants them on every container. Equal ones add nothing to the pod's.

@@ -61,6 +61,7 @@ app.kubernetes.io/managed-by: {{ .Release.Service | quote }}
   "kube-claim" (include "trainshed.claim" (list . "jobs"))
   "kube-template" "/etc/trainshed/pod/template.json"
   "kube-worker-image" (include "trainshed.image" .)
+  "kube-pull-policy" $values.image.pullPolicy
   "kube-image" ($values.jobs.image | default (include "trainshed.image" .)) -}}
 {{- range $key := list "memory" "maxMemory" "maxPending" "pullTimeout" "gangTimeout" "nodeTimeout" "gpus" "gpuSharing" "gpuMemory" -}}
 {{- $_ := set $flags (printf "kube-%s" (kebabcase $key)) (get $values.jobs $key) -}}
