@@ -92,7 +92,9 @@ class Reader {
   // A kubelet changes the phase seconds later, once it has stopped the sandbox. After a failure
   // that is worth waiting for, since the reason may come with it.
   bool AllExitedWell() const {
-    const auto has_exited = [](const Json& init) { return At(init, "state").contains("terminated"); };
+    const auto has_exited = [](const Json& init) {
+      return At(init, "state").contains("terminated");
+    };
     return At(state_, "terminated.exitCode") == 0 &&
            std::ranges::all_of(At(pod_, "status.initContainerStatuses"), has_exited);
   }
