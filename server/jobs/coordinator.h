@@ -183,7 +183,7 @@ class Coordinator final : public Executor::Listener {
   void Act(JobId id) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceGpuLimits() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void AnnounceCrowding() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void End(WorkerId worker, v1::AttemptResult seen) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End(WorkerId worker, const v1::AttemptResult& seen) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   // For an attempt that has planned. Unset, with the result made a failure, if the job cannot run.
   std::optional<scheduler::Request> TakePlan(JobRecord& record) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);

@@ -204,7 +204,7 @@ absl::Status Coordinator::ReportResult(WorkerId worker, const v1::AttemptResult&
 
 void Coordinator::OnEnded(WorkerId worker, v1::AttemptResult seen) {
   const absl::MutexLock lock(mutex_);
-  End(worker, std::move(seen));
+  End(worker, seen);
 }
 
 // Nobody may ever come to take such a worker's order to stop. Without a claim no command has run,
@@ -222,11 +222,11 @@ void Coordinator::EndUnclaimedWorkers() {
   for (const WorkerId worker : unclaimed) {
     v1::AttemptResult result = WorkerLostResult("it was stopped before it could start");
     result.set_obeyed_stop(true);
-    End(worker, std::move(result));
+    End(worker, result);
   }
 }
 
-void Coordinator::End(WorkerId worker, v1::AttemptResult seen) {
+void Coordinator::End(WorkerId worker, const v1::AttemptResult& seen) {
   const absl::StatusOr<LiveJob*> job = FindWorker(worker);
   if (!job.ok()) return;
   const auto [id, number] = worker.attempt;

@@ -99,7 +99,7 @@ void Coordinator::EndLostWorkers() {
     result.set_advice("The job is not at fault. One that saves checkpoints goes on from the last.");
     *result.mutable_failure_time() = ToProto(absl::Now() - silence);
     parts_.executor->Stop(worker);
-    End(worker, std::move(result));
+    End(worker, result);
   }
 }
 

@@ -219,7 +219,7 @@ def test_a_pod_that_is_deleted_before_its_dead_node_starts_it_is_not_waited_for(
         release.login(user, "ann")
         job_id = user.submit("--nodes=2", "true")
         waits_for(user, job_id, "to start on node dead")
-        cluster.add_node("spare", labels={"pool": "frail"}, resources={"pods": 1})
+        cluster.add_node("relief", labels={"pool": "frail"}, resources={"pods": 1})
         # As Kubernetes does with the pods of a node that it has not heard from for minutes.
         [pod] = (p for p in cluster.pods(release.namespace) if p["spec"].get("nodeName") == "dead")
         cluster.api.delete(path_of("pods", release.namespace, pod["metadata"]["name"]))
