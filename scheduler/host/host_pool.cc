@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/functional/overload.h"
+#include "absl/strings/str_cat.h"
 #include "scheduler/host/admission.h"
 #include "scheduler/host/displacement.h"
 #include "scheduler/host/eviction.h"

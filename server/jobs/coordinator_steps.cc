@@ -37,7 +37,7 @@ std::string Coordinator::WaitReason(JobId id, const LiveJob& job) const {
   const store::v1::LiveAttempt& live = job.record.live();
   for (int rank = 0; rank < live.workers_size(); ++rank) {
     if (live.workers(rank).gone()) continue;
-    const std::string reason = WhatWorkerAwaits(job.running.value().workers[rank]);
+    std::string reason = WhatWorkerAwaits(job.running.value().workers[rank]);
     if (reason.empty()) continue;
     if (live.workers_size() == 1) return reason;
     return absl::StrCat("rank ", rank, " of ", live.workers_size(), " is ", reason);

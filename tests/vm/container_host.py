@@ -30,10 +30,12 @@ ADDRESS = "10.0.2.15"
 OUTSIDE = "10.0.2.100"
 
 MEMORY_MIB = 4096
-# A second disk, through which files get in: the serial port is far too slow for them.
-_INBOX = "/dev/nvme0n2"
+# A second disk, through which files get in: the serial port is far too slow for them. It is no
+# NVMe disk, since Linux numbers those in the order in which they happen to answer.
+_INBOX = "/dev/vda"
 _START = (
-    f"mount -t devtmpfs dev /dev; until [ -b {_INBOX} ]; do :; done; tar -xf {_INBOX}; exec /init"
+    "mount -t devtmpfs dev /dev; modprobe --all virtio_pci virtio_blk; "
+    f"until [ -b {_INBOX} ]; do :; done; tar -xf {_INBOX}; exec /init"
 )
 _KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 mitigations=off root=/dev/nvme0n1 rw rootwait"
 
@@ -80,9 +82,8 @@ class ContainerHost(Machine):
             ("-append", f'{_KERNEL_FLAGS} init=/bin/sh -- -c "{_START}"'),
             ("-drive", f"id=root,file={parts}/disk,snapshot=on,{disk}"),
             ("-drive", f"id=inbox,file={self._inbox},{disk}"),
-            ("-device", "nvme,serial=disks"),
-            ("-device", "nvme-ns,drive=root,nsid=1"),
-            ("-device", "nvme-ns,drive=inbox,nsid=2"),
+            ("-device", "nvme,drive=root,serial=root"),
+            ("-device", "virtio-blk-pci,drive=inbox"),
             ("-netdev", ",".join(network)),
             ("-device", "virtio-net-pci,netdev=net,romfile="),
         ]
