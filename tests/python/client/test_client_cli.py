@@ -75,7 +75,7 @@ def test_a_failure_is_told_as_the_cli_tells_it(run, user, words):
         ("run --name x", b"the command is missing"),
         ("run --server nowhere true", b"not a server's address"),
         ("walk", b"'walk' is not a command"),
-        ("logs", b"logs [-f] [--tail N] ID"),
+        ("logs", b"logs [-f] [--tail N] [--rank R] ID"),
     ],
 )
 def test_our_own_failure_is_125(run, user, words, complaint):
