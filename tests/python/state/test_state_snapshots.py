@@ -281,6 +281,32 @@ rows = [[n] for n in range(200_000)]; rows[100_000] = np.frombuffer(mmap.mmap(-1
     fresh_python.run(tmp_path, "snapshots.restore(); cell('assert rows[100_000][0] == 7')")
 
 
+def test_a_long_garbage_collection_hides_no_shared_memory(tmp_path):
+    setup = f"""{SLOW_TO_PICKLE}
+import mmap, numpy as np
+rows = [Slow(), Slow(), np.frombuffer(mmap.mmap(-1, 1 << 20), int)]
+"""
+    fresh_python.run(
+        tmp_path,
+        f"""
+        import gc, time
+        cell({setup!r})
+        # With a framework loaded, a full collection takes longer than this.
+        def take_long(phase, info):
+            if namespace["pickling"]:
+                namespace["pickling"] = False
+                end = time.thread_time() + 0.1
+                while time.thread_time() < end: pass
+        cell("pickling = False")
+        cell("def reduce(self): globals()['pickling'] = True; time.sleep(0.05); return list, ()")
+        cell("Slow.__reduce__ = reduce")
+        gc.callbacks.append(take_long); gc.set_threshold(1)
+        snapshots.save(1); snapshots.wait()
+        assert ended == [(1, None)] and gc.isenabled(), ended
+        """,
+    )
+
+
 def test_a_set_that_arrives_in_another_order_is_listed(tmp_path):
     # The table has stayed large, where a new set's is small.
     setup = """

@@ -4,6 +4,7 @@ It must take far less time than pickling, so it only samples large containers. A
 something which was overlooked says so, and that variable is then gone through in full.
 """
 
+import gc
 import itertools
 import os
 import sys
@@ -118,9 +119,16 @@ def prepare_for_fork(
     if not trip.shared and not any(map(sys.modules.get, ("torch", *NOT_FOR_A_CHILD))):
         return
     searcher = _Searcher(namespace, trip)
-    # First, as no object is looked into twice.
-    for name in sorted(variables, key=lambda name: name not in in_full):
-        searcher.search(name, variables[name], in_full=name in in_full)
+    # With a framework loaded, one garbage collection would use up a variable's patience.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        # First, as no object is looked into twice.
+        for name in sorted(variables, key=lambda name: name not in in_full):
+            searcher.search(name, variables[name], in_full=name in in_full)
+    finally:
+        if collects:
+            gc.enable()
     _freeze(trip, filter(trip.is_shared, searcher.spans))
 
 
