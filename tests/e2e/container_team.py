@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from harness import BIN, Descendants
-from team import Team
+from team import NamespacedTeam
 
 # Those that Docker gives a container by default.
 _CAPABILITIES = (
@@ -44,7 +44,7 @@ _MOUNTS = """
 """
 
 
-class ContainerTeam(Team):
+class ContainerTeam(NamespacedTeam):
     """It is root with Docker's capabilities, in a mount namespace whose volume is /mnt/volume."""
 
     ADDED_GID = 61100
@@ -97,16 +97,6 @@ class ContainerTeam(Team):
                 os.kill(pid, signal.SIGSTOP)
         descendants.kill()
         self._prefix = self._create(programs, user)
-
-    def outside(self, path: str) -> Path:
-        """How the test itself reaches a path in the namespace."""
-        return Path(f"/proc/{self._holder.pid}/root{path}")
-
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            self._holder.communicate()
 
 
 def within_reach(team: ContainerTeam, user, *others: str) -> list[str]:

@@ -58,7 +58,24 @@ class Team(Shed):
         super().close()
 
 
-class RootTeam(Team):
+class NamespacedTeam(Team):
+    """A team whose server has a mount namespace of its own."""
+
+    # It keeps the namespace alive until its input is closed.
+    _holder: subprocess.Popen
+
+    def outside(self, path: str) -> Path:
+        """How the test itself reaches a path in the namespace."""
+        return Path(f"/proc/{self._holder.pid}/root{path}")
+
+    def close(self) -> None:
+        try:
+            super().close()
+        finally:
+            self._holder.communicate()
+
+
+class RootTeam(NamespacedTeam):
     """The server is root, in a mount namespace with the accounts ann and ben, and a shared group.
 
     Its state folder is /mnt/state there, its programs are in /mnt/tree, and /mnt/home/ben is ben's
@@ -101,16 +118,6 @@ class RootTeam(Team):
         del self.env["TRAINSHED_USERS_TRUST_EACH_OTHER"]
         self.program = Path("/mnt/tree/bin/trainshed")
         return ["nsenter", f"--target={self._holder.pid}", "--mount"]
-
-    def outside(self, path: str) -> Path:
-        """How the test itself reaches a path in the namespace."""
-        return Path(f"/proc/{self._holder.pid}/root{path}")
-
-    def close(self) -> None:
-        try:
-            super().close()
-        finally:
-            self._holder.communicate()
 
 
 @contextlib.contextmanager
