@@ -27,8 +27,7 @@ function(_trainshed_plugin vendor)
   file(GLOB_RECURSE headers ${PROJECT_SOURCE_DIR}/worker/trainer/gpu/kernels/*.h
        ${PROJECT_SOURCE_DIR}/worker/trainer/gpu/plugin/*.h
        ${PROJECT_SOURCE_DIR}/worker/trainer/gpu/abi.h
-       ${PROJECT_SOURCE_DIR}/worker/trainer/backend/ops.h
-       ${PROJECT_SOURCE_DIR}/worker/trainer/backend/*_math.h)
+       ${PROJECT_SOURCE_DIR}/worker/trainer/backend/*.h)
   if(arg_PATCH)
     set(patch COMMAND ${TRAINSHED_PATCHELF} ${arg_PATCH} ${plugin})
   endif()

@@ -1,7 +1,8 @@
 add_subdirectory(host)
 
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
 trainshed_test(trainer_gpu_test
-  SOURCES backend_test.cc host_runtime_test.cc long_index_test.cc parity_test.cc
+  SOURCES ${sources}
   DEPS host_gpu trainer_gpu_check)
 target_compile_definitions(trainer_gpu_test PRIVATE
   HOST_GPU_FOLDER="${PROJECT_BINARY_DIR}/tests/host-gpu")

@@ -61,3 +61,24 @@ def masked(*layers, **options):
 
 IMAGE = (7, 6, 2)
 SEQUENCE = (5, 3)
+
+
+def frozen(layer):
+    layer.trainable = False
+    return layer
+
+
+def twice(layer, x, y):
+    return L.Concatenate()([layer(x), layer(y)])
+
+
+def embedded(x, **options):
+    return L.Embedding(9, 3, **{"mask_zero": True} | options)(x)
+
+
+def lone(shape, layer, **options):
+    return stack(shape, lambda: [layer()], **options)
+
+
+def dense(**options):
+    return lone((4,), lambda: L.Dense(2), **options)

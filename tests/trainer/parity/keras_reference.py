@@ -16,8 +16,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from parity_cases import CASES
-from refused_cases import REFUSED
+from all_cases import CASES, REFUSED
 
 SEED = 7
 # The short last batch and the one for evaluation each need programs of their own.

@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from all_cases import CASES, DIFFERENTIATED, REFUSED
 from harness import BIN, TIMEOUT
-from parity_cases import CASES, DIFFERENTIATED
-from refused_cases import REFUSED
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
 DEVICES = ("cpu", "host-gpu")

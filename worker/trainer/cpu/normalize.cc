@@ -102,6 +102,7 @@ void MeasureBatch(const Frame& frame, const Normalize& op, const ColumnTotals& t
   float* moving_variance = frame.At(op.moving_variance);
   for (int64_t c = 0; c < columns; ++c) {
     variance[c] /= divisor;
+    if (moving_mean == nullptr) continue;
     moving_mean[c] = moving_mean[c] * op.momentum + mean[c] * (1 - op.momentum);
     moving_variance[c] = moving_variance[c] * op.momentum + variance[c] * (1 - op.momentum);
   }

@@ -212,4 +212,29 @@ void Lower(Tape& tape, const Node& node, const layer::Slice& slice) {
   });
 }
 
+void Lower(Tape& tape, const Node& node, const layer::Warp& warp) {
+  if (!tape.training()) return Lower(tape, node, layer::Reshape{});
+  ProgramBuilder& b = tape.builder();
+  const TensorId x = node.inputs[0];
+  const Ref draws = EmitDraw(tape, {.count = tape.model().tensors[x].frames,
+                                    .stream = warp.stream,
+                                    .low = warp.low,
+                                    .high = warp.high});
+  const auto emit = [=, &tape, &b](Ref from, Ref to) {
+    Warp op = warp.op;
+    op.x = b.Use(from);
+    op.y = b.Use(to);
+    op.draws = b.Use(draws);
+    op.images = tape.Frames(x);
+    b.Emit(op);
+  };
+  emit(tape.Value(x), tape.NewValue(node.output));
+  // A flip undoes itself. A model that needs the gradient of a rotation is refused.
+  tape.OnBackward(node, [=, &tape](Ref dy) {
+    const Ref dx = tape.NewGradient(x);
+    emit(dy, dx);
+    tape.AddGradient(x, dx);
+  });
+}
+
 }  // namespace trainshed::trainer

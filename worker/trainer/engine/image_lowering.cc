@@ -11,7 +11,9 @@ ConvolutionBackward DescribeBackward(const Tape& tape, const Node& node) {
   return {.kernel = tape.Weight(convolution.kernel).offset,
           .images = tape.Frames(node.output),
           .window = convolution.window,
-          .filters = static_cast<int32_t>(tape.Columns(node.output))};
+          .filters = static_cast<int32_t>(tape.Columns(node.output)),
+          .groups = convolution.groups,
+          .bfloat16 = node.bfloat16};
 }
 
 // All but the bias's gradient. `positions` is nowhere, and `picks` 0, for the dense form.
@@ -38,7 +40,7 @@ bool PrefersSparse(const Tape& tape, const Node& node, int32_t picks) {
   op.dx = tape.WantsGradient(node.inputs[0]) ? 0 : kNone;
   op.dkernel = tape.layout().gradients[std::get<layer::Convolution>(node.layer).kernel];
   op.picks = picks;
-  return tape.builder().costs().PrefersSparse(op);
+  return op.groups == 1 && tape.builder().costs().PrefersSparse(op);
 }
 
 Pool DescribePool(Tape& tape, const Node& node, Ref positions) {
@@ -94,11 +96,58 @@ void Lower(Tape& tape, const Node& node, const layer::Convolution& convolution) 
                      .window = convolution.window,
                      .filters = static_cast<int32_t>(tape.Columns(node.output)),
                      .activation = EpilogueOf(tape, node),
-                     .only_pooled = only_pooled});
+                     .only_pooled = only_pooled,
+                     .groups = convolution.groups,
+                     .bfloat16 = node.bfloat16});
   if (only_pooled) b.HoldThroughNext();
   tape.OnBackward(node, [&tape, &node, bias = convolution.bias](Ref dy) {
     AddBiasGradient(tape, bias, dy, tape.Rows(node.output), tape.Columns(node.output));
     ConvolveBackward(tape, node, dy, {}, 0);
+  });
+}
+
+// Its forward pass is a convolution's backward pass, and the other way round.
+void Lower(Tape& tape, const Node& node, const layer::TransposedConvolution& transposed) {
+  ProgramBuilder& b = tape.builder();
+  const TensorId x = node.inputs[0];
+  const int64_t rows = tape.Rows(node.output), columns = tape.Columns(node.output);
+  const ConvolutionBackward adjoint = {.kernel = tape.Weight(transposed.kernel).offset,
+                                       .images = tape.Frames(x),
+                                       .window = transposed.window,
+                                       .filters = static_cast<int32_t>(tape.Columns(x)),
+                                       .bfloat16 = node.bfloat16};
+  const Ref y = tape.NewValue(node.output);
+  ConvolutionBackward forward = adjoint;
+  if (transposed.bias != kAbsent) {
+    b.Emit(Blend{.out = {b.Use(y), {0, columns, 1}},
+                 .a = {b.Use(tape.Weight(transposed.bias)), {0, 0, 1}},
+                 .extents = {1, rows, columns}});
+    forward.accumulate_dx = true;
+  }
+  forward.dy = b.Use(tape.Value(x));
+  forward.dx = b.Use(y);
+  b.Emit(forward);
+  tape.OnBackward(node, [=, &tape, &b](Ref dy) {
+    AddBiasGradient(tape, transposed.bias, dy, rows, columns);
+    if (const Tape::WeightGradient dkernel = tape.ClaimGradient(transposed.kernel);
+        dkernel.at != kNone) {
+      ConvolutionBackward op = adjoint;
+      op.x = b.Use(dy);
+      op.dy = b.Use(tape.Value(x));
+      op.dkernel = dkernel.at;
+      op.accumulate = dkernel.accumulate;
+      b.Emit(op);
+    }
+    if (const Ref dx = tape.NewGradient(x)) {
+      b.Emit(Convolution{.x = b.Use(dy),
+                         .kernel = adjoint.kernel,
+                         .y = b.Use(dx),
+                         .images = adjoint.images,
+                         .window = adjoint.window,
+                         .filters = adjoint.filters,
+                         .bfloat16 = adjoint.bfloat16});
+      tape.AddGradient(x, dx);
+    }
   });
 }
 
@@ -112,31 +161,6 @@ void Lower(Tape& tape, const Node& node, const layer::Pool& pool) {
   op.y = b.Use(tape.NewValue(node.output));
   b.Emit(op);
   tape.OnBackward(node, [&tape, &node, positions](Ref dy) { UnPool(tape, node, positions, dy); });
-}
-
-void Lower(Tape& tape, const Node& node, const layer::Warp& warp) {
-  if (!tape.training()) return Lower(tape, node, layer::Reshape{});
-  ProgramBuilder& b = tape.builder();
-  const TensorId x = node.inputs[0];
-  const Ref draws = EmitDraw(tape, {.count = tape.model().tensors[x].frames,
-                                    .stream = warp.stream,
-                                    .low = warp.low,
-                                    .high = warp.high});
-  const auto emit = [=, &tape, &b](Ref from, Ref to) {
-    Warp op = warp.op;
-    op.x = b.Use(from);
-    op.y = b.Use(to);
-    op.draws = b.Use(draws);
-    op.images = tape.Frames(x);
-    b.Emit(op);
-  };
-  emit(tape.Value(x), tape.NewValue(node.output));
-  // A flip undoes itself. A model that needs the gradient of a rotation is refused.
-  tape.OnBackward(node, [=, &tape](Ref dy) {
-    const Ref dx = tape.NewGradient(x);
-    emit(dy, dx);
-    tape.AddGradient(x, dx);
-  });
 }
 
 }  // namespace trainshed::trainer

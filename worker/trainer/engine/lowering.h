@@ -7,30 +7,10 @@
 
 namespace trainshed::trainer {
 
-// weighted_lowering.cc
-void Lower(Tape& tape, const Node& node, const layer::Dense& dense);
-void Lower(Tape& tape, const Node& node, const layer::Normalize& normalize);
-void Lower(Tape& tape, const Node& node, const layer::Embedding& embedding);
-
-// image_lowering.cc
-void Lower(Tape& tape, const Node& node, const layer::Convolution& convolution);
-void Lower(Tape& tape, const Node& node, const layer::Pool& pool);
-void Lower(Tape& tape, const Node& node, const layer::Warp& warp);
-
-// recurrent_lowering.cc
-void Lower(Tape& tape, const Node& node, const layer::Recurrent& recurrent);
-
-// elementwise_lowering.cc
-void Lower(Tape& tape, const Node& node, const layer::Reshape& reshape);
-void Lower(Tape& tape, const Node& node, const layer::Activate& activate);
-void Lower(Tape& tape, const Node& node, const layer::Softmax& softmax);
-void Lower(Tape& tape, const Node& node, const layer::Dropout& dropout);
-void Lower(Tape& tape, const Node& node, const layer::MakeMask& make_mask);
-void Lower(Tape& tape, const Node& node, const layer::ApplyMask& apply_mask);
-void Lower(Tape& tape, const Node& node, const layer::Sum& sum);
-void Lower(Tape& tape, const Node& node, const layer::Multiply& multiply);
-void Lower(Tape& tape, const Node& node, const layer::Concatenate& concatenate);
-void Lower(Tape& tape, const Node& node, const layer::Slice& slice);
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a type.
+#define TRAINSHED_DECLARE_LOWER(Name) void Lower(Tape&, const Node&, const layer::Name&);
+TRAINSHED_FOR_EACH_NODE(TRAINSHED_DECLARE_LOWER)
+#undef TRAINSHED_DECLARE_LOWER
 
 // The pieces that several of them share.
 

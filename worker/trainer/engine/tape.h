@@ -24,6 +24,8 @@ class Tape {
   ProgramBuilder& builder() const { return builder_; }
   bool training() const { return key_.phase == Phase::kTrain; }
   int64_t examples() const { return key_.examples; }
+  // Whether the nodes now being lowered have run before, and run again for the backward pass.
+  bool repeating() const { return repeating_; }
 
   // Sizes, over the whole micro-batch. Rows and columns split a tensor before its last axis.
   const Shape& ShapeOf(TensorId id) const { return model_.tensors[id].shape; }
@@ -47,6 +49,8 @@ class Tape {
   void OfferGradient(TensorId id, Ref place) { offers_[id] = place; }
   // Adds to a tensor's gradient, if it wants one. The caller gives up `gradient`.
   void AddGradient(TensorId id, Ref gradient);
+  // What has been added so far, or nowhere. The caller may add to it in place.
+  Ref GradientSoFar(TensorId id) const { return gradients_[id]; }
 
   struct WeightGradient {
     Offset at = kNone;        // Absent if the variable is, or is not trained.
@@ -76,6 +80,7 @@ class Tape {
   std::vector<Ref> values_, gradients_, offers_;
   std::vector<int64_t> claims_;  // By variable.
   std::vector<Step> steps_;
+  bool repeating_ = false;
 };
 
 }  // namespace trainshed::trainer

@@ -1,11 +1,12 @@
 # All that runs on the host. It needs no toolkit.
+file(GLOB sources CONFIGURE_DEPENDS *.cc launch/*.cc)
 trainshed_library(trainer_gpu
-  SOURCES gpu_backend.cc launch/lower.cc launch/lower_normalization.cc launch/lower_recurrent.cc
-          launch/lower_windows.cc launch/steps.cc plugin_loader.cc
+  SOURCES ${sources}
   DEPS base trainer_backend absl::overload ${CMAKE_DL_LIBS})
 
+file(GLOB sources CONFIGURE_DEPENDS check/parity.cc check/*recipes.cc check/self_check.cc check/trial.cc)
 trainshed_library(trainer_gpu_check
-  SOURCES check/parity.cc check/recipes.cc check/self_check.cc check/trial.cc
+  SOURCES ${sources}
   DEPS trainer_cpu trainer_gpu)
 
 trainshed_program(trainshed-trainer-check

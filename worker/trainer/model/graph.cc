@@ -19,6 +19,7 @@ constexpr size_t kMaxNodes = 10'000;
 std::vector<VariableId> VariablesOf(const Layer& layer) {
   if (const auto* dense = std::get_if<layer::Dense>(&layer)) return {dense->kernel};
   if (const auto* conv = std::get_if<layer::Convolution>(&layer)) return {conv->kernel};
+  if (const auto* conv = std::get_if<layer::TransposedConvolution>(&layer)) return {conv->kernel};
   if (const auto* norm = std::get_if<layer::Normalize>(&layer)) return {norm->gamma, norm->beta};
   if (const auto* embedding = std::get_if<layer::Embedding>(&layer)) return {embedding->table};
   if (const auto* recurrent = std::get_if<layer::Recurrent>(&layer)) {

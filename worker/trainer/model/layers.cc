@@ -10,8 +10,8 @@ namespace {
 constexpr size_t kDeepestNesting = 16;
 
 const LayerReader* FindReader(std::string_view class_name) {
-  for (const auto readers :
-       {CoreLayers(), ImageLayers(), MergingLayers(), SequenceLayers(), ModelLayers()}) {
+  for (const auto readers : {AugmentingLayers(), CoreLayers(), ImageLayers(), MergingLayers(),
+                             SequenceLayers(), ModelLayers()}) {
     for (const LayerReader& reader : readers) {
       if (reader.class_name == class_name) return &reader;
     }

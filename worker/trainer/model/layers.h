@@ -20,6 +20,7 @@ struct LayerReader {
   Value (*read)(LayerCall& call);
 };
 
+std::span<const LayerReader> AugmentingLayers();
 std::span<const LayerReader> CoreLayers();
 std::span<const LayerReader> ImageLayers();
 std::span<const LayerReader> MergingLayers();

@@ -4,35 +4,12 @@
 
 #include <cstdint>
 #include <string>
-#include <variant>
 #include <vector>
 
 #include "worker/trainer/backend/ops.h"
+#include "worker/trainer/model/node.h"  // IWYU pragma: export
 
 namespace trainshed::trainer {
-
-// Of one example, unless it is a variable's.
-using Shape = std::vector<int64_t>;
-
-int64_t ElementCount(const Shape& shape);
-
-// "(28, 28, 1)", "(3,)" or "()".
-std::string FormatShape(const Shape& shape);
-
-// An index into Model::tensors or Model::variables.
-using TensorId = int;
-using VariableId = int;
-constexpr int kAbsent = -1;
-
-struct Tensor {
-  Shape shape;
-  int64_t frames = 1;    // How many of them one example has: more than 1 inside TimeDistributed.
-  bool learned = false;  // It depends on a trainable variable.
-  bool indices = false;  // It holds int32.
-
-  int64_t per_example() const { return frames * ElementCount(shape); }
-  int64_t columns() const { return shape.empty() ? 1 : shape.back(); }
-};
 
 // An array of float32 that is saved with the model: a weight, or an optimizer's slot for one.
 struct Variable {
@@ -53,93 +30,6 @@ struct Feed {
   int64_t index_limit = 0;
   bool integral = false;  // The model declares an integer type, to which Keras would truncate.
   TensorId tensor = kAbsent;
-};
-
-namespace layer {
-
-struct Dense {
-  VariableId kernel = kAbsent, bias = kAbsent;
-};
-struct Convolution {
-  Window window;
-  VariableId kernel = kAbsent, bias = kAbsent;
-};
-struct Pool {
-  Window window;
-  bool maximum = false;
-};
-struct Reshape {};
-struct Activate {
-  Activation activation;
-};
-struct Softmax {};
-struct Dropout {
-  float rate = 0;
-  bool whole_channels = false;
-  uint32_t stream = 0;  // Tells one layer's random numbers from another's.
-};
-struct Normalize {
-  NormKind kind = NormKind::kLayer;  // While training.
-  VariableId gamma = kAbsent, beta = kAbsent, mean = kAbsent, variance = kAbsent;
-  int64_t columns = 0;
-  float epsilon = 0, momentum = 0;
-};
-struct Embedding {
-  VariableId table = kAbsent;
-};
-// Its output has one element for each row of its input, or for each index.
-struct MakeMask {
-  float value = 0;
-};
-// Zeroes the masked rows.
-struct ApplyMask {};
-struct Recurrent {
-  struct Pass {
-    VariableId kernel = kAbsent, recurrent_kernel = kAbsent, bias = kAbsent;
-    bool backwards = false;
-    float dropout = 0, recurrent_dropout = 0;
-    uint32_t stream = 0;  // For the input's dropout. The state's has the next.
-  };
-  std::vector<Pass> passes;  // The outputs of two lie side by side, both in the input's order.
-  bool lstm = false;
-  bool all_steps = false, zero_masked_output = false;
-  int64_t units = 0;
-  Activation activation, gate_activation;
-};
-// The sum of the inputs, each times its factor, plus `shift`.
-struct Sum {
-  std::vector<float> factors;
-  float shift = 0;
-};
-// Of two inputs.
-struct Multiply {};
-struct Concatenate {
-  int axis = 0;
-};
-// A run of the last axis.
-struct Slice {
-  int64_t start = 0;
-};
-struct Warp {
-  trainer::Warp op;  // Without operands.
-  float low = 0, high = 1;
-  uint32_t stream = 0;
-};
-
-}  // namespace layer
-
-using Layer =
-    std::variant<layer::Dense, layer::Convolution, layer::Pool, layer::Reshape, layer::Activate,
-                 layer::Softmax, layer::Dropout, layer::Normalize, layer::Embedding,
-                 layer::MakeMask, layer::ApplyMask, layer::Recurrent, layer::Sum, layer::Multiply,
-                 layer::Concatenate, layer::Slice, layer::Warp>;
-
-struct Node {
-  std::string name;  // Of the Keras layer that it came from.
-  Layer layer;
-  std::vector<TensorId> inputs;
-  TensorId mask = kAbsent;  // Only if the layer heeds it.
-  TensorId output = kAbsent;
 };
 
 // A loss or a metric.

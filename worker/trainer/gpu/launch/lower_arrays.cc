@@ -1,42 +1,9 @@
-// The operations that take a step or a few.
+// The operations that move elements, or work on each element or row by itself.
 #include "worker/trainer/gpu/launch/lower.h"
 
 #include <utility>
 
 namespace trainshed::trainer::gpu {
-
-void FinishRows(float* y, int64_t rows, int64_t columns, int64_t stride, const float* bias,
-                Activation activation, Steps& steps) {
-  if (bias == nullptr && activation.kind == ActivationKind::kLinear) return;
-  steps.Launch(ActivateKernel{.count = rows * columns,
-                              .columns = columns,
-                              .stride = stride,
-                              .x = y,
-                              .bias = bias,
-                              .y = y,
-                              .activation = activation});
-}
-
-void Lower(const Gemm& op, Steps& steps) {
-  steps.Multiply({.a = {steps.At(op.a), op.lda, op.transpose_a},
-                  .b = {steps.At(op.b), op.ldb, op.transpose_b},
-                  .c = {steps.At(op.c), op.ldc},
-                  .m = op.m,
-                  .n = op.n,
-                  .k = op.k,
-                  .accumulate = op.accumulate});
-  FinishRows(steps.At(op.c), op.m, op.n, op.ldc, steps.At(op.bias), op.activation, steps);
-}
-
-void Lower(const ColumnSum& op, Steps& steps) {
-  steps.Sum(PlainTerm{.x = steps.At(op.x), .row_stride = op.columns}, op.rows, op.columns,
-            {.out = steps.At(op.out), .accumulate = op.accumulate});
-}
-
-void Lower(const SumSquares& op, Steps& steps) {
-  steps.Sum(SquareTerm{.plain = {.x = steps.At(op.x), .row_stride = 1}}, op.count, 1,
-            {.out = steps.At(op.out), .accumulate = op.accumulate});
-}
 
 void Lower(const Blend& op, Steps& steps) {
   steps.Launch(BlendKernel{.count = op.extents[0] * op.extents[1] * op.extents[2],
@@ -126,34 +93,6 @@ void Lower(const Scatter& op, Steps& steps) {
 void Lower(const Collect& op, Steps& steps) {
   steps.Launch(CollectKernel{op.examples * op.words, op.words, op.to_stride, steps.step_inputs(),
                              steps.At<int32_t>(op.from), steps.At<int32_t>(op.to)});
-}
-
-void Lower(const Score& op, Steps& steps) {
-  const Teams teams = RowTeams(op.columns);
-  const int64_t tasks = PiecesOf(op.rows, teams.count());
-  auto* tally = steps.At<Tally>(op.tally);
-  Tally* parts = tasks > 1 ? steps.Scratch<Tally>(tasks) : tally;
-  steps.Launch(ScoreKernel{tasks, teams, op, steps.At(op.prediction), steps.At(op.target),
-                           steps.At(op.mask), steps.At(op.gradient), parts});
-  if (tasks > 1) steps.Launch(AddTalliesKernel{1, tasks, parts, tally});
-}
-
-void Lower(const EndBatch& op, Steps& steps) {
-  steps.Launch(EndBatchKernel{1, steps.step_inputs(), steps.At<Totals>(op.totals)});
-}
-
-void Lower(const Update& op, Steps& steps) {
-  steps.Launch(
-      UpdateKernel{.count = op.rows * op.columns,
-                   .columns = op.columns,
-                   .rule = op.rule,
-                   .step = steps.step_inputs(),
-                   .totals = steps.At<Totals>(op.totals),
-                   .sum_squares = steps.At(op.sum_squares),
-                   .indices = steps.At<int32_t>(op.indices),
-                   .gradients = steps.At(op.gradients),
-                   .weights = steps.At(op.weights),
-                   .slots = {steps.At(op.slots[0]), steps.At(op.slots[1]), steps.At(op.slots[2])}});
 }
 
 }  // namespace trainshed::trainer::gpu

@@ -1,0 +1,16 @@
+// The kernels of the operations in array_ops.h.
+#pragma once
+
+#include "worker/trainer/gpu/kernels/elementwise.h"
+#include "worker/trainer/gpu/kernels/embedding.h"
+#include "worker/trainer/gpu/kernels/kernel_list.h"
+#include "worker/trainer/gpu/kernels/rows.h"
+
+namespace trainshed::trainer::gpu {
+
+using ArrayKernels =
+    KernelList<BlendKernel, ActivateKernel, ActivateBackwardKernel, DrawKernel, WarpKernel,
+               CollectKernel, SoftmaxKernel, SoftmaxBackwardKernel, MaskKernel, GatherKernel,
+               MergeKernel, PieceSumsKernel, ScatterKernel>;
+
+}  // namespace trainshed::trainer::gpu

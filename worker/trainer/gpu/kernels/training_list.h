@@ -1,0 +1,12 @@
+// The kernels of the operations in training_ops.h.
+#pragma once
+
+#include "worker/trainer/gpu/kernels/kernel_list.h"
+#include "worker/trainer/gpu/kernels/scores.h"
+#include "worker/trainer/gpu/kernels/update.h"
+
+namespace trainshed::trainer::gpu {
+
+using TrainingKernels = KernelList<ScoreKernel, AddTalliesKernel, EndBatchKernel, UpdateKernel>;
+
+}  // namespace trainshed::trainer::gpu
