@@ -19,6 +19,17 @@ struct Variable {
   bool trainable = false;
   VariableId slot_of = kAbsent;  // For a slot, its weight.
   int slot = 0;                  // For a slot, its index in Update::slots.
+  // A regularizer adds l1 * sum(|w|) + l2 * sum(w^2) to the loss, if the weight is trainable.
+  float l1 = 0;
+  float l2 = 0;
+};
+
+// An activity regularizer, which adds l1 * sum(|y|) + l2 * sum(y^2) of a layer's output, divided by
+// the number of its rows (examples times frames), to the loss.
+struct ActivityPenalty {
+  TensorId tensor = kAbsent;
+  float l1 = 0;
+  float l2 = 0;
 };
 
 // An array of the data: an input, or the targets.
@@ -59,6 +70,8 @@ struct Model {
   Feed target;
   TensorId output = kAbsent;
   TensorId output_mask = kAbsent;
+
+  std::vector<ActivityPenalty> activity_penalties;
 
   Measure loss;
   std::vector<Measure> metrics;
