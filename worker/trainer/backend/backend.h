@@ -53,6 +53,9 @@ class Backend {
   // Makes an arena full of zeros, and the staging slots. Called once, before all that follows.
   virtual absl::Status Allocate(Bytes arena, Bytes slot) = 0;
 
+  // Whether the device multiplies in bfloat16. If not, operations that allow it stay in float32.
+  virtual bool HasBfloat16() const { return false; }
+
   // Copy to and from the arena. They wait for all earlier work, and for the copy.
   virtual absl::Status Write(Offset to, std::span<const std::byte> bytes) = 0;
   virtual absl::Status Read(Offset from, std::span<std::byte> bytes) = 0;

@@ -75,6 +75,16 @@ bool Fusion::IsSpare(TensorId tensor) const {
           As<layer::Normalize>(producer) != nullptr || As<layer::Sum>(producer) != nullptr);
 }
 
+bool Fusion::IsPrivate(TensorId tensor) const {
+  const Node* reader = SoleReader(tensor);
+  if (As<layer::Pool>(reader) != nullptr) {
+    const BeforePool before = Before(*reader);
+    return before.activate != nullptr || before.convolution != nullptr;
+  }
+  return IsSpare(tensor) &&
+         (As<layer::Activate>(reader) != nullptr || As<layer::Sum>(reader) != nullptr);
+}
+
 Fusion::BeforePool Fusion::Before(const Node& pool) const {
   BeforePool before;
   if (!std::get<layer::Pool>(pool.layer).maximum) return before;

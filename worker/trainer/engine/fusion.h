@@ -27,6 +27,10 @@ class Fusion {
   // and it shares its buffer with no tensor that is still needed.
   bool IsSpare(TensorId tensor) const;
 
+  // Whether the tensor has no lasting value of its own, since its producer and its reader are
+  // lowered as one or share a buffer. Those two must then be lowered together each time.
+  bool IsPrivate(TensorId tensor) const;
+
   // What comes before a max pool and feeds nothing else. Only the pixels that the pool picked have
   // a gradient, so these do their backward work on its output, which is smaller.
   struct BeforePool {
