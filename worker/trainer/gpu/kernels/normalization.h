@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "worker/trainer/backend/activation_math.h"
 #include "worker/trainer/gpu/kernels/block.h"
 
 namespace trainshed::trainer::gpu {
@@ -88,29 +89,56 @@ struct ColumnStatisticsKernel {
   }
 };
 
-struct NormalizeKernel {
-  int64_t count;
+// The normalized input times gamma, plus beta.
+struct Rescaled {
   Normalized input;
   const float* gamma;
   const float* beta;
-  float* y;
 
-  TRAINSHED_DEVICE void operator()(int64_t index) const {
-    const auto [row, column] = Split(index, input.columns);
-    y[index] = input(row, column) * (gamma != nullptr ? gamma[column] : 1) +
-               (beta != nullptr ? beta[column] : 0);
+  // By fmaf, so that no compiler rounds it one way forward and another way backward.
+  TRAINSHED_DEVICE float operator()(int64_t row, int64_t column) const {
+    return fmaf(input(row, column), gamma != nullptr ? gamma[column] : 1,
+                beta != nullptr ? beta[column] : 0);
   }
 };
 
-// dy times the normalized input, for a SumKernel.
-struct GammaTerm {
-  Normalized input;
+struct NormalizeKernel {
+  int64_t count;
+  Rescaled rescaled;
+  const float* residual;
+  Activation activation;
+  float* y;
+
+  TRAINSHED_DEVICE void operator()(int64_t index) const {
+    const auto [row, column] = Split(index, rescaled.input.columns);
+    const float value = rescaled(row, column);
+    y[index] = Apply(activation, residual != nullptr ? value + residual[index] : value);
+  }
+};
+
+// dy times the slope of the activation, whose input is worked out again. Slope() accepts the input
+// of every activation that Normalize has.
+struct RescaledGradient {
+  Rescaled rescaled;
+  Activation activation;
   const float* dy;
+
+  TRAINSHED_DEVICE float operator()(int64_t row, int64_t column) const {
+    const float value = dy[row * rescaled.input.columns + column];
+    if (activation.kind == ActivationKind::kLinear) return value;
+    return value * Slope(activation, rescaled(row, column));
+  }
+};
+
+// For a SumKernel: the gradient of beta, or of gamma.
+struct ScaleTerm {
+  RescaledGradient gradient;
+  bool of_gamma;
   int64_t column = 0;
 
-  TRAINSHED_DEVICE GammaTerm Column(int64_t which) const { return {input, dy, which}; }
+  TRAINSHED_DEVICE ScaleTerm Column(int64_t which) const { return {gradient, of_gamma, which}; }
   TRAINSHED_DEVICE float operator()(int64_t row) const {
-    return dy[row * input.columns + column] * input(row, column);
+    return gradient(row, column) * (of_gamma ? gradient.rescaled.input(row, column) : 1);
   }
 };
 
@@ -141,19 +169,19 @@ struct RowNormalizeBackwardKernel {
 
 struct ColumnNormalizeBackwardKernel {
   int64_t count;
-  Normalized input;
-  const float* gamma;
+  RescaledGradient gradient;
   const float* mask;
-  const float* dy;
-  // The column sums of dy and of GammaTerm. Absent if the statistics are frozen.
+  // The column sums of each ScaleTerm. Absent if the statistics are frozen.
   const float* dy_sums;
   const float* gamma_sums;
   Divisor divisor;
   float* dx;
 
   TRAINSHED_DEVICE void operator()(int64_t index) const {
+    const Normalized& input = gradient.rescaled.input;
+    const float* gamma = gradient.rescaled.gamma;
     const auto [row, column] = Split(index, input.columns);
-    float slope = dy[index];
+    float slope = gradient(row, column);
     if (dy_sums != nullptr && (mask == nullptr || mask[row] != 0)) {
       slope -= (dy_sums[column] + input(row, column) * gamma_sums[column]) / divisor();
     }

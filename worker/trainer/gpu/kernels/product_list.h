@@ -9,7 +9,7 @@
 namespace trainshed::trainer::gpu {
 
 using ProductKernels =
-    KernelList<SumKernel<PlainTerm>, SumKernel<SquareTerm>, SumKernel<GammaTerm>,
+    KernelList<SumKernel<PlainTerm>, SumKernel<SquareTerm>, SumKernel<ScaleTerm>,
                SumKernel<PickedTerm>, RowStatisticsKernel, ColumnMeansKernel,
                ColumnStatisticsKernel, NormalizeKernel, RowNormalizeBackwardKernel,
                ColumnNormalizeBackwardKernel, UnfoldKernel, FoldKernel, SpreadPicksKernel,

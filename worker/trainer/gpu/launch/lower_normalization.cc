@@ -45,8 +45,11 @@ void Lower(const Normalize& op, Steps& steps) {
     steps.Launch(ColumnStatisticsKernel{op.columns, steps.At(op.moving_mean),
                                         steps.At(op.moving_variance), input, op.epsilon});
   }
-  steps.Launch(NormalizeKernel{op.rows * op.columns, input, steps.At(op.gamma), steps.At(op.beta),
-                               steps.At(op.y)});
+  steps.Launch(NormalizeKernel{.count = op.rows * op.columns,
+                               .rescaled = {input, steps.At(op.gamma), steps.At(op.beta)},
+                               .residual = steps.At(op.residual),
+                               .activation = op.activation,
+                               .y = steps.At(op.y)});
 }
 
 void Lower(const NormalizeBackward& op, Steps& steps) {
@@ -54,10 +57,21 @@ void Lower(const NormalizeBackward& op, Steps& steps) {
   const int64_t rows = forward.rows, columns = forward.columns;
   const Normalized input = InputOf(forward, steps);
   const float* dy = steps.At(op.dy);
+  RescaledGradient sloped{
+      {input, steps.At(forward.gamma), steps.At(forward.beta)}, forward.activation, dy};
+  if (forward.y != kNone && forward.activation.kind != ActivationKind::kLinear) {
+    Lower(ActivateBackward{.value = forward.y,
+                           .dy = op.dy,
+                           .dx = op.dy,
+                           .count = rows * columns,
+                           .activation = forward.activation},
+          steps);
+    sloped.activation = {};
+  }
 
   // A batch's dx needs the sums that the weights get, but without what has been accumulated.
   const bool dx_needs_sums = forward.kind == NormKind::kBatch && op.dx != kNone;
-  const auto sum = [&](const auto& term, Offset gradient) -> const float* {
+  const auto sum = [&](const ScaleTerm& term, Offset gradient) -> const float* {
     const Sums to_weights{.out = steps.At(gradient), .accumulate = op.accumulate};
     if (!dx_needs_sums) {
       if (gradient != kNone) steps.Sum(term, rows, columns, to_weights);
@@ -68,8 +82,8 @@ void Lower(const NormalizeBackward& op, Steps& steps) {
     if (gradient != kNone) steps.Sum(PlainTerm{.x = sums}, 1, columns, to_weights);
     return sums;
   };
-  const float* dy_sums = sum(PlainTerm{.x = dy, .row_stride = columns}, op.dbeta);
-  const float* gamma_sums = sum(GammaTerm{.input = input, .dy = dy}, op.dgamma);
+  const float* dy_sums = sum({.gradient = sloped, .of_gamma = false}, op.dbeta);
+  const float* gamma_sums = sum({.gradient = sloped, .of_gamma = true}, op.dgamma);
   if (op.dx == kNone) return;
 
   if (forward.kind == NormKind::kLayer) {
@@ -80,10 +94,8 @@ void Lower(const NormalizeBackward& op, Steps& steps) {
   }
   steps.Launch(ColumnNormalizeBackwardKernel{
       .count = rows * columns,
-      .input = input,
-      .gamma = steps.At(forward.gamma),
+      .gradient = sloped,
       .mask = steps.At(forward.mask),
-      .dy = dy,
       .dy_sums = dy_sums,
       .gamma_sums = gamma_sums,
       .divisor = dx_needs_sums ? CountRows(forward, steps) : Divisor{},

@@ -125,7 +125,7 @@ void ConvolveTilesBackward(const ConvolutionBackward& op, Steps& steps) {
   const Tiling tiling(op.window, op.images, sparse ? op.filters : 0, steps);
   float* spread = sparse ? steps.Scratch(tiling.tile_pixels() * op.filters) : nullptr;
   float* dx = steps.At(op.dx);
-  if (dx != nullptr && !tiling.pointwise()) {
+  if (dx != nullptr && !tiling.pointwise() && !op.accumulate_dx) {
     steps.Zero(dx, op.images * InputPixels(op.window) * op.window.channels);
   }
   tiling.ForEachTile([&](const Tile& tile) {
@@ -151,7 +151,8 @@ void ConvolveTilesBackward(const ConvolutionBackward& op, Steps& steps) {
          .c = {tiling.pointwise() ? dx + tile.pixels.first * taps : tiling.patches(), taps},
          .m = pixels,
          .n = taps,
-         .k = op.filters});
+         .k = op.filters,
+         .accumulate = tiling.pointwise() && op.accumulate_dx});
     if (!tiling.pointwise()) tiling.Fold(dx, tile, steps);
   });
 }

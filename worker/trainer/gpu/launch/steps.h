@@ -48,6 +48,7 @@ struct Product {
   int64_t m = 0, n = 0, k = 0;
   bool accumulate = false;
   int64_t batches = 1;
+  bool bfloat16 = false;  // As for Gemm.
 };
 
 // Collects the steps of one operation, and hands out its workspace.
