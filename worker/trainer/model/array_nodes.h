@@ -21,6 +21,8 @@ struct Dropout {
 };
 struct Embedding {
   VariableId table = kAbsent;
+
+  std::vector<VariableId> variables() const { return {table}; }
 };
 // Its output has one element for each row of its input, or for each index.
 struct MakeMask {

@@ -6,6 +6,9 @@
 
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "base/status_macros.h"
+#include "base/text.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -14,27 +17,50 @@ namespace {
 constexpr double kMaxElements = std::numeric_limits<int32_t>::max();
 // These keep planning quick, and every offset far from overflow.
 constexpr double kMaxElementsInAll = 0x1p34;
-constexpr size_t kMaxNodes = 10'000;
-
-std::vector<VariableId> VariablesOf(const Layer& layer) {
-  if (const auto* dense = std::get_if<layer::Dense>(&layer)) return {dense->kernel};
-  if (const auto* conv = std::get_if<layer::Convolution>(&layer)) return {conv->kernel};
-  if (const auto* conv = std::get_if<layer::TransposedConvolution>(&layer)) return {conv->kernel};
-  if (const auto* norm = std::get_if<layer::Normalize>(&layer)) return {norm->gamma, norm->beta};
-  if (const auto* embedding = std::get_if<layer::Embedding>(&layer)) return {embedding->table};
-  if (const auto* recurrent = std::get_if<layer::Recurrent>(&layer)) {
-    return {recurrent->passes.front().kernel, recurrent->passes.back().kernel};
-  }
-  return {};
-}
+constexpr size_t kMaxNodes = 20'000;
 
 std::string_view ModuleOf(Json layer) {
+  if (IsOperation(layer)) return layer["module"].text();
   const std::string_view type = layer["class_name"].text();
   if (type == "Functional") return "keras.src.models.functional";
   return type == "Sequential" ? "keras" : "keras.layers";
 }
 
+std::string_view NounOf(Json layer) {
+  if (IsOperation(layer)) return "operation";
+  return ModuleOf(layer) == "keras.layers" ? "layer" : "model";
+}
+
+Place FirstListing(const Graph& graph, Place place) {
+  const auto first = graph.first_listings.find(place.path);
+  return first == graph.first_listings.end() ? std::move(place) : first->second;
+}
+
 }  // namespace
+
+bool IsOperation(Json layer) { return layer["module"].text().starts_with("keras.src.ops."); }
+
+std::vector<VariableId> VariablesOf(const Layer& layer) {
+  return std::visit(
+      [](const auto& kind) -> std::vector<VariableId> {
+        if constexpr (requires { kind.variables(); }) {
+          return kind.variables();
+        } else if constexpr (requires { kind.kernel + kind.bias; }) {
+          return {kind.kernel, kind.bias};
+        } else if constexpr (requires { kind.gamma + kind.beta; }) {
+          return {kind.gamma, kind.beta};
+        } else if constexpr (requires { kind.passes; }) {
+          std::vector<VariableId> ids;
+          for (const auto& pass : kind.passes) {
+            ids.insert(ids.end(), {pass.kernel, pass.recurrent_kernel, pass.bias});
+          }
+          return ids;
+        } else {
+          return {};
+        }
+      },
+      layer);
+}
 
 Place Place::Child(std::string_view name, int position) const {
   Place child{path.empty() ? std::string(name) : absl::StrCat(path, "/", name), order};
@@ -42,29 +68,93 @@ Place Place::Child(std::string_view name, int position) const {
   return child;
 }
 
-LayerCall::LayerCall(Graph& graph, Json layer, Place place, std::vector<Value> inputs)
-    : Options(layer, ModuleOf(layer) == "keras.layers" ? "layer" : "model", ModuleOf(layer)),
+LayerCall::LayerCall(Graph& graph, Json layer, Place place, std::vector<Value> inputs,
+                     Arguments arguments)
+    : Options(layer, NounOf(layer), ModuleOf(layer)),
       graph_(graph),
-      place_(std::move(place)),
-      inputs_(std::move(inputs)) {
+      place_(FirstListing(graph, std::move(place))),
+      inputs_(std::move(inputs)),
+      arguments_(std::move(arguments)) {
+  if (++graph_.calls > static_cast<int64_t>(kMaxNodes)) Refuse("a model of so many layers");
+  if (IsOperation(layer)) return;
   trainable_ = Flag("trainable", true);
   const Json dtype = Get("dtype");
   const Json policy = dtype.is_object() ? dtype["config"]["name"] : dtype;
-  if (!dtype.null() && policy.text() != "float32" && class_name() != "InputLayer") {
+  bfloat16_ = policy.text() == "mixed_bfloat16";
+  if (!dtype.null() && !bfloat16_ && policy.text() != "float32" && class_name() != "InputLayer") {
     Refuse(absl::StrCat("dtype=", (policy.null() ? dtype : policy).Describe()));
   }
   // The file holds the initial weights, and the job has one seed for all its random numbers.
   Ignore({"seed"});
+  // A layer may have these without the variables that they are for.
+  Ignore({"bias_regularizer", "beta_regularizer", "gamma_regularizer"});
   for (const std::string_view key : layer["config"].keys()) {
     if (absl::EndsWith(key, "_initializer")) Get(key);
   }
-  if (const auto id = layer["shared_object_id"].number()) {
-    const auto key = static_cast<int64_t>(std::clamp(*id, 0.0, 0x1p62));
-    if (graph_.shared_layers.try_emplace(key, place_.path).first->second != place_.path) {
-      Refuse("being listed in two places");
+}
+
+Argument LayerCall::ArgumentOf(std::string_view keyword, int position) {
+  const Argument* argument = nullptr;
+  if (const auto found = arguments_.keywords.find(keyword); found != arguments_.keywords.end()) {
+    argument = &found->second;
+  } else if (position >= 0 && position < std::ssize(arguments_.positional)) {
+    argument = &arguments_.positional[position];
+  }
+  read_arguments_.insert(argument);
+  if (argument != nullptr) return *argument;
+  return {.tensors = position == 0 ? inputs_ : std::vector<Value>{}};
+}
+
+TensorId LayerCall::MaskArgument(std::string_view keyword, int position) {
+  const Argument argument = ArgumentOf(keyword, position);
+  if (argument.json.null()) return kAbsent;
+  if (argument.tensors.size() != 1) {
+    Refuse(absl::StrCat(keyword, "=", argument.json.Describe()));
+    return kAbsent;
+  }
+  const TensorId mask = argument.value().tensor;
+  if (argument.json["config"]["dtype"].text() == "bool") return mask;
+  return AddMask(mask, TensorOf(mask).shape, 0);
+}
+
+Value LayerCall::SetOutputs(std::vector<Value> outputs) {
+  outputs_ = std::move(outputs);
+  return outputs_.empty() ? Value{} : outputs_[0];
+}
+
+absl::StatusOr<std::vector<Value>> LayerCall::FinishCall(Value output) {
+  if (outputs_.empty()) outputs_ = {output};
+  if (const auto [l1, l2] = RegularizerOf("activity_regularizer"); l1 != 0 || l2 != 0) {
+    for (const Value& each : outputs_) {
+      graph_.model.activity_penalties.push_back({each.tensor, l1, l2});
     }
   }
-  if (++graph_.calls > static_cast<int64_t>(kMaxNodes)) Refuse("a model of so many layers");
+  const auto unread = [this](const Argument& argument) {
+    return !argument.json.null() && !read_arguments_.contains(&argument);
+  };
+  for (size_t i = 1; i < arguments_.positional.size(); ++i) {
+    if (unread(arguments_.positional[i])) Refuse(absl::StrCat("argument number ", i + 1));
+  }
+  for (const auto& [keyword, argument] : arguments_.keywords) {
+    // Keras overrides `training` with its own while it fits and evaluates.
+    if (unread(argument) && keyword != "mask" && keyword != "training") {
+      Refuse(absl::StrCat("the argument ", Printable(keyword, 80)));
+    }
+  }
+  RETURN_IF_ERROR(Finish());
+  return outputs_;
+}
+
+std::pair<float, float> LayerCall::RegularizerOf(std::string_view key) {
+  const Json option = Get(key);
+  if (option.null()) return {0, 0};
+  Options regularizer(option, "regularizer", "keras.regularizers");
+  const std::string_view type = regularizer.class_name();
+  const std::pair factors = {regularizer.Float("l1", 0), regularizer.Float("l2", 0)};
+  if ((type != "L1" && type != "L2" && type != "L1L2") || !regularizer.Finish().ok()) {
+    RefuseOption(key);
+  }
+  return factors;
 }
 
 bool LayerCall::ExpectRank(int least, int most) {
@@ -90,8 +180,10 @@ bool LayerCall::CheckSize(const Shape& shape, int64_t frames) {
 
 VariableId LayerCall::AddVariable(std::string_view name, Shape shape, bool learned,
                                   std::string_view group) {
-  const int index = variable_count_++;
-  Place place = place_.Child(absl::StrCat(group, "vars/", index), index);
+  const int index = group_sizes_[std::string(group)]++;
+  Place place = place_.Child(absl::StrCat(group, "vars/", index), variable_count_++);
+  const auto [l1, l2] =
+      RegularizerOf(absl::StrCat(absl::StripSuffix(name, "_kernel"), "_regularizer"));
   std::vector<Variable>& variables = graph_.model.variables;
   if (const auto known = graph_.variables_by_path.find(place.path);
       known != graph_.variables_by_path.end()) {
@@ -105,7 +197,9 @@ VariableId LayerCall::AddVariable(std::string_view name, Shape shape, bool learn
   variables.push_back({.path = std::move(place.path),
                        .name = absl::StrCat(this->name(), "/", name),
                        .shape = std::move(shape),
-                       .trainable = learned && trainable_});
+                       .trainable = learned && trainable_,
+                       .l1 = l1,
+                       .l2 = l2});
   return id;
 }
 
@@ -125,7 +219,7 @@ TensorId LayerCall::AddNode(Layer layer, std::vector<TensorId> inputs, Shape sha
 
   const auto id = static_cast<TensorId>(model.tensors.size());
   model.tensors.push_back(std::move(output));
-  model.nodes.push_back({name(), std::move(layer), std::move(inputs), mask, id});
+  model.nodes.push_back({name(), std::move(layer), std::move(inputs), mask, id, bfloat16_});
   return id;
 }
 
@@ -141,9 +235,7 @@ TensorId LayerCall::AddActivation(TensorId x) {
 }
 
 TensorId LayerCall::AddMask(TensorId x, Shape shape, float value) {
-  const TensorId mask = AddNode(layer::MakeMask{value}, {x}, std::move(shape));
-  if (ok()) graph_.mask_origins[mask] = {{x, value}};
-  return mask;
+  return AddNode(layer::MakeMask{value}, {x}, std::move(shape));
 }
 
 uint32_t LayerCall::TakeStreams(uint32_t count) {

@@ -16,14 +16,7 @@ std::vector<TensorId> Each(const LayerCall& call, TensorId Value::* member) {
 // `merged` holds the masks of the inputs, added up or joined.
 TensorId AddMergedMask(LayerCall& call, TensorId merged) {
   if (!call.ok()) return kAbsent;
-  MaskOrigin origin;
-  for (const Value& input : call.inputs()) {
-    const MaskOrigin& part = call.graph().mask_origins[input.mask];
-    origin.insert(part.begin(), part.end());
-  }
-  const TensorId mask = call.AddMask(merged, call.TensorOf(merged).shape, 0);
-  call.graph().mask_origins[mask] = origin;
-  return mask;
+  return call.AddMask(merged, call.TensorOf(merged).shape, 0);
 }
 
 // A row is masked only if it is in every input.

@@ -116,7 +116,8 @@ Options::Options(Json object, std::string_view noun, std::string_view module)
       name_(Printable(config_["name"].text(), kLongestName)),
       subject_(absl::StrCat("the ", Printable(class_name_, kLongestName), " ", noun)),
       read_({"name"}) {
-  if (noun == "layer" && !name_.empty()) absl::StrAppend(&subject_, " '", name_, "'");
+  if ((noun == "layer" || noun == "operation") && !name_.empty())
+    absl::StrAppend(&subject_, " '", name_, "'");
   if (class_name_.empty() || !config_.is_object()) {
     status_ = absl::InvalidArgumentError(absl::StrCat("the model has a damaged ", noun));
   } else if (const std::string_view from = object["module"].text(); from != module) {
