@@ -12,6 +12,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "worker/trainer/cpu/kernel.h"
+#include "worker/trainer/cpu/panel_product.h"
 #include "worker/trainer/cpu/sparse_convolution.h"
 
 namespace trainshed::trainer::cpu {
@@ -58,6 +59,7 @@ class CpuBackend final : public Backend, BackendCosts {
   bool PrefersSparse(const ConvolutionBackward& op) const override { return SparseIsQuicker(op); }
 
   const BackendCosts& costs() const override { return *this; }
+  bool HasBfloat16() const override { return MultipliesBfloat16(); }
 
   absl::Status Allocate(Bytes arena, Bytes slot) override {
     const Bytes size = std::max<Bytes>(MappedBytes(arena, slot), 1);

@@ -1,25 +1,27 @@
 // The kernels of a dense layer.
 
+#include <algorithm>
+
+#include "worker/trainer/cpu/blocked_product.h"
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/kernel.h"
-#include "worker/trainer/cpu/tiled_product.h"
+#include "worker/trainer/cpu/thin_product.h"
 
 namespace trainshed::trainer::cpu {
 
 Kernel Build(const Gemm& op, Builder& builder) {
-  constexpr int64_t kWantedTiles = 4;
-  const TiledProduct product(
-      {op.m, op.n, op.k, op.lda, op.ldb, op.ldc, op.transpose_a, op.transpose_b, op.accumulate},
-      kWantedTiles, builder);
+  if (IsThin(op)) return BuildThin(op);
+  const BlockedProduct product({.m = op.m,
+                                .n = op.n,
+                                .k = op.k,
+                                .transpose_a = op.transpose_a,
+                                .transpose_b = op.transpose_b,
+                                .accumulate = op.accumulate,
+                                .bfloat16 = op.bfloat16},
+                               builder);
   return [op, product](const Frame& frame) {
-    frame.pool->Run(product.tiles(), [&](int64_t tile, int thread) {
-      float* c = frame.At(op.c);
-      const auto [rows, columns] =
-          product.Run(frame, thread, tile, frame.At(op.a), frame.At(op.b), c);
-      c += rows.begin * op.ldc + columns.begin;
-      const float* bias = op.bias == kNone ? nullptr : frame.At(op.bias) + columns.begin;
-      FinishBlock({c, op.ldc}, rows.size(), columns.size(), bias, op.activation);
-    });
+    const Stored<const float> a = {{frame.At(op.a), op.lda}}, b = {{frame.At(op.b), op.ldb}};
+    product.Run(frame, {a, b, frame.At(op.bias), op.activation}, {{frame.At(op.c), op.ldc}});
   };
 }
 

@@ -5,15 +5,15 @@
 namespace trainshed::trainer::cpu {
 
 Scratch Builder::Shared(int64_t words) {
-  const Scratch scratch = {workspace_bytes_, 0};
-  workspace_bytes_ += 4 * RoundUp(words, kLineFloats);
+  const Scratch scratch = {taken_bytes_, 0};
+  taken_bytes_ += 4 * RoundUp(words, kLineFloats);
+  workspace_bytes_ = std::max(workspace_bytes_, taken_bytes_);
   return scratch;
 }
 
 Scratch Builder::PerThread(int64_t words) {
-  const Scratch scratch = {workspace_bytes_, 4 * RoundUp(words, kLineFloats)};
-  workspace_bytes_ += threads() * scratch.thread_stride;
-  return scratch;
+  words = RoundUp(words, kLineFloats);
+  return {Shared(threads() * words).offset, 4 * words};
 }
 
 const Routine* Builder::Use(const Shape& shape) {
@@ -29,6 +29,7 @@ const Routine* Builder::Use(const Shape& shape) {
 Scratch Builder::Finish() {
   int64_t most = 0;
   for (const Routine* routine : routines_) most = std::max(most, routine->scratch_bytes());
+  Rewind(workspace_bytes_);
   return PerThread(DivideUp(most, 4));
 }
 

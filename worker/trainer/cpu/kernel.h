@@ -69,6 +69,11 @@ class Builder {
   Scratch Shared(int64_t words);
   Scratch PerThread(int64_t words);
 
+  // What is taken after Rewind(Mark()) shares memory with what was taken between the two, and so
+  // must be for a later stage of the kernel.
+  int64_t Mark() const { return taken_bytes_; }
+  void Rewind(int64_t mark) { taken_bytes_ = mark; }
+
   // For Frame::Call. A failure shows in status().
   const Routine* Use(const Shape& shape);
 
@@ -82,7 +87,7 @@ class Builder {
  private:
   Library* library_;
   bool sizing_only_;
-  int64_t workspace_bytes_ = 0;
+  int64_t taken_bytes_ = 0, workspace_bytes_ = 0;
   std::vector<const Routine*> routines_;
   absl::Status status_;
 };
