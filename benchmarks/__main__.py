@@ -21,9 +21,10 @@ from benchmarks import (
 )
 from benchmarks.common import Result
 from benchmarks.race import table as race
+from benchmarks.trainer_goals import GOALS
 
 # What can be named in place of a whole benchmark.
-PARTS = {"race": list(race.PARTS), "trainer": list(trainer.GOALS)}
+PARTS = {"race": list(race.PARTS), "trainer": list(GOALS)}
 QUICK_SHARE = 0.15
 
 
@@ -48,7 +49,7 @@ def _benchmarks(args: argparse.Namespace) -> dict[str, Callable[[], Iterable[Res
         "arrays": arrays.send_large_array,
         "kernel": kernel.proxy,
         "guard": guard.allocation,
-        "trainer": lambda: trainer.steps(parts("trainer")),
+        "trainer": lambda: trainer.steps(parts("trainer"), quick=args.quick),
     }
 
 
@@ -80,7 +81,9 @@ def main() -> int:
         choices=race.PEERS,
         help="leave a peer out of the race; may be repeated",
     )
-    parser.add_argument("--quick", action="store_true", help="race with few repeats, to try it")
+    parser.add_argument(
+        "--quick", action="store_true", help="run race and trainer with few repeats, to try them"
+    )
     parser.parse_intermixed_args(namespace=args)
 
     whole = {part: name for name, parts in PARTS.items() for part in parts}

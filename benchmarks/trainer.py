@@ -1,109 +1,108 @@
 """A training step of the built-in trainer, beside Keras and PyTorch on the same cores."""
 
-import json
 import math
-import os
 import statistics
-import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
+from benchmarks import trainer_timing
 from benchmarks.common import Result
-from tests.e2e.harness import BIN, ROOT
-
-PEERS = {"tensorflow": "Keras on TensorFlow", "jax": "Keras on JAX", "torch": "PyTorch"}
-EPOCHS = 8
+from benchmarks.stock_models import STOCK_WORKLOADS
+from benchmarks.trainer_goals import BFLOAT16, BFLOAT16_SPEEDUP, FLOAT32, GOALS, STOCK_MEAN_SPEEDUP
+from benchmarks.trainer_timing import Peer, Timing
 
 
 @dataclass(frozen=True)
-class Goal:
-    speedup: float  # Over the fastest peer.
-    steps: int  # In an epoch, which should take the fastest peer about a second.
-    # For one example: the weights of each matrix product, times the places where it is applied.
-    # The first kind has no input gradient to work out, and so costs two passes rather than three.
-    first_products: int
-    other_products: int
+class Contest:
+    """One model under one dtype policy."""
 
-    def flops(self, batch_size: int) -> int:
-        """Of a step whose products are all dense."""
-        return 2 * batch_size * (2 * self.first_products + 3 * self.other_products)
+    name: str
+    policy: str
+    ours: Timing
+    peers: Mapping[Peer, Timing]
 
+    @property
+    def fastest(self) -> Peer:
+        return min(self.peers, key=lambda peer: self.peers[peer].seconds)
 
-GOALS = {
-    "augmented_cnn": Goal(1.5, 32, 9 * 32 * 28**2, 9 * 32 * 64 * 14**2 + (3136 + 10) * 128),
-    "wide_kernel_cnn": Goal(2.5, 2, sum(h * 1200 * 42 * (151 - h) for h in (1, 2, 3, 5)), 168),
-    "masked_bigru": Goal(2.5, 4, 2 * 311 * 768 * 200, (2 * 256 * 768 + 512 * 19) * 200),
-    "tiny_mlp": Goal(5, 4096, 64 * 64, 64 * 64),
-    "adagrad_embedding": Goal(2, 64, 0, 128 * 20),
-}
+    @property
+    def speedup(self) -> float:
+        """0 if the trainer failed."""
+        return self.peers[self.fastest].seconds / self.ours.seconds
 
 
-def _run(*command: object) -> str:
-    # Every contender gets all the CPUs that the benchmark may use.
-    environment = os.environ | {"OMP_NUM_THREADS": str(len(os.sched_getaffinity(0)))}
-    words = [str(word) for word in command]
-    done = subprocess.run(
-        words, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
-    )
-    if done.returncode != 0:
-        raise RuntimeError(f"{' '.join(words)} failed:\n{done.stderr}")
-    return done.stdout
+def _shown(timing: Timing) -> str:
+    """In milliseconds, to three significant figures."""
+    if timing.note:
+        return timing.note
+    decimals = max(0, 2 - math.floor(math.log10(timing.seconds * 1000)))
+    return f"{timing.seconds * 1000:,.{decimals}f} ms"
 
 
-def _probe(*arguments: object) -> Any:
-    return json.loads(_run(sys.executable, "-m", "benchmarks.trainer_peers", *arguments))
+def _subject(name: str, policy: str) -> str:
+    return f"A step of {name} in {policy}, against the fastest peer"
 
 
-def _our_step(folder: Path, batch_size: int) -> float:
-    _run(
-        BIN / "trainshed-trainer",
-        folder / "model.keras",
-        *("--x", folder / "x.npy", "--y", folder / "y.npy"),
-        *("--epochs", EPOCHS, "--batch-size", batch_size),
-        *("--output", folder / "trained.keras", "--history", folder / "history.json"),
-    )
-    report = json.loads((folder / "history.json").read_text())
-    return float(statistics.median(report["epoch_seconds"][1:]) / report["steps"])
+def _row(contest: Contest, peak: float) -> Result:
+    goal = GOALS[contest.name]
+    target = goal.speedup if contest.policy == FLOAT32 else BFLOAT16_SPEEDUP
+    measured = "the trainer failed"
+    if contest.speedup:
+        theirs = f"{_shown(contest.peers[contest.fastest])} ({contest.fastest})"
+        measured = f"{contest.speedup:.2f}x: {_shown(contest.ours)} against {theirs}"
+        rate = 2 * goal.multiply_adds * goal.workload.batch_size / contest.ours.seconds
+        measured += f"; {rate / peak:.0%} of the peak" if peak else ""
+    subject = _subject(contest.name, contest.policy)
+    return Result(subject, measured, f"{target:g}x", contest.speedup >= target)
 
 
-def _onednn() -> str:
-    """The path of the library that the trainer loads."""
-    lines = _run("ldd", BIN / "trainshed-trainer").splitlines()
-    return next(line.split()[2] for line in lines if "libdnnl" in line)
-
-
-def _milliseconds(seconds: float) -> str:
-    """To three significant figures."""
-    decimals = max(0, 2 - math.floor(math.log10(seconds * 1000)))
-    return f"{seconds * 1000:,.{decimals}f}"
-
-
-def steps(names: Sequence[str]) -> list[Result]:
-    with tempfile.TemporaryDirectory(prefix="trainshed-bench-") as folder:
-        batch_sizes = _probe("save", folder, *(f"{name}={GOALS[name].steps}" for name in names))
-        os.sync()  # So that no contender shares the machine with the writing of those files.
-        peak = _probe("sgemm", _onednn())
-        ours = {name: _our_step(Path(folder, name), batch_sizes[name]) for name in names}
-        peers = {peer: _probe(peer, folder, *names) for peer in PEERS}
-
-    print(f"oneDNN's sgemm peak: {peak / 1e9:.0f} GFLOP/s. Milliseconds a step:", file=sys.stderr)
-    results = []
-    for name in names:
-        print(f"  {name}: {_milliseconds(ours[name])}", file=sys.stderr)
-        for peer, title in PEERS.items():
-            times = [f"{_milliseconds(time)} ({how})" for how, time in peers[peer][name].items()]
-            print(f"    {title}: {', '.join(times)}", file=sys.stderr)
-        best, fastest = min((min(peers[peer][name].values()), peer) for peer in PEERS)
-        goal, speedup = GOALS[name], best / ours[name]
-        share = goal.flops(batch_sizes[name]) / ours[name] / peak
-        measured = (
-            f"{speedup:.2f}x: {_milliseconds(ours[name])} ms against {_milliseconds(best)} ms "
-            f"({PEERS[fastest]}); {share:.0%} of the peak"
-        )
-        subject = f"A step of {name}, against the fastest peer"
-        results.append(Result(subject, measured, f"{goal.speedup:g}x", speedup >= goal.speedup))
+def rows(contests: Sequence[Contest], peaks: Mapping[str, float]) -> list[Result]:
+    """A row for each contest, and each summary for which all its models were timed."""
+    results = [_row(contest, peaks[contest.policy]) for contest in contests]
+    speedups = {c.name: c.speedup for c in contests if c.policy == FLOAT32 and c.speedup}
+    if speedups.keys() >= STOCK_WORKLOADS.keys():
+        mean = statistics.geometric_mean(speedups[name] for name in STOCK_WORKLOADS)
+        subject = f"The geometric mean over the stock models, in {FLOAT32}"
+        target = STOCK_MEAN_SPEEDUP
+        results.append(Result(subject, f"{mean:.2f}x", f"{target:g}x", mean >= target))
+    if speedups.keys() == GOALS.keys():
+        measured = f"{min(speedups.values()):.2f}x to {max(speedups.values()):.2f}x"
+        results.append(Result(f"The range over all models, in {FLOAT32}", measured))
     return results
+
+
+def _contest(name: str, policy: str, quick: bool) -> Contest:
+    peers = {}
+    with tempfile.TemporaryDirectory(prefix="trainshed-bench-") as folder:
+        trainer_timing.save(Path(folder), name, policy)
+        ours = trainer_timing.time_trainer(Path(folder), name, quick=quick)
+        print(f"  {name} in {policy}: {_shown(ours)}", file=sys.stderr)
+        for peer, timing in trainer_timing.time_peers(Path(folder), name, policy, quick=quick):
+            print(f"    {peer}: {_shown(timing)}", file=sys.stderr)
+            peers[peer] = timing
+    return Contest(name, policy, ours, peers)
+
+
+def steps(names: Sequence[str], *, quick: bool = False) -> list[Result]:
+    """A quick run leaves out the peers that compile, so it can only show that a target is missed."""
+    peak_before = trainer_timing.peak_rates()
+    contests = [_contest(name, FLOAT32, quick) for name in names]
+    stock = [name for name in names if name in STOCK_WORKLOADS]
+    skipped = []
+    if "avx512_bf16" in trainer_timing.cpu_flags():
+        contests += [_contest(name, BFLOAT16, quick) for name in stock]
+    else:
+        reason = "skipped: this CPU has no bfloat16 instructions"
+        skipped = [Result(_subject(name, BFLOAT16), reason) for name in stock]
+
+    # The better of two readings, since other work on the machine can only lower one.
+    rates = map(max, peak_before, trainer_timing.peak_rates())
+    peaks = dict(zip((FLOAT32, BFLOAT16), rates, strict=True))
+    results = rows(contests, peaks) + skipped
+    for policy, peak in peaks.items():
+        measured = f"{peak / 1e9:,.0f} GFLOP/s" if peak else "unknown"
+        results.append(Result(f"The peak of the CPUs in {policy}", measured))
+    return [replace(row, met=None) if quick and row.met else row for row in results]

@@ -1,16 +1,16 @@
 """The parts of the trainer's benchmark that each need a process to themselves.
 
-Each prints JSON.
+  save FOLDER MODEL POLICY              writes FOLDER/{model.keras,x.npy,y.npy}
+  FRAMEWORK FOLDER MODEL POLICY OPTION...
+                                        trains on FOLDER's arrays until it is stopped, and prints
+                                        the seconds of each epoch
 
-  save FOLDER MODEL=STEPS...  writes FOLDER/MODEL/{model.keras,x.npy,y.npy}; prints the batch sizes
-  FRAMEWORK FOLDER MODEL...   prints the seconds a step takes, under each of its settings
-  sgemm LIBRARY               prints the most operations a second that this oneDNN reaches
+POLICY is one of Keras's dtype policies. If Keras does not allow an OPTION for the model, nothing
+is printed.
 """
 
-import ctypes
-import json
+import dataclasses
 import os
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -18,121 +18,72 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.models import WORKLOADS
+from benchmarks.trainer_goals import BFLOAT16, GOALS, STEPS_PER_EXECUTION
 
-TIMED_EPOCHS = 3
-# An epoch this long is timed only once.
-LONG_EPOCH_SECONDS = 3.0
-STEPS_PER_EXECUTION = 32
-SGEMM_SIZES = (768, 1536, 2304)
-SGEMM_RUNS = 8
+KERAS_OPTIONS = {"steps_per_execution": STEPS_PER_EXECUTION, "jit_compile": True}
+MOST_EPOCHS = 100
 
 
-def _enough(epochs: list[float]) -> bool:
-    """The first epoch, which compiles, does not count."""
-    timed = epochs[1:]
-    return len(timed) == TIMED_EPOCHS or sum(timed) > LONG_EPOCH_SECONDS
-
-
-def _keras_epochs(name: str, x: Any, y: Any, settings: dict[str, Any]) -> list[float]:
+def _keras_model(name: str, policy: str) -> Any:
     import keras
 
-    model = WORKLOADS[name].build()
-    for setting, value in settings.items():
-        setattr(model, setting, value)
-        if getattr(model, setting) != value:
-            return []  # Keras does not allow it for this model.
-    epochs: list[float] = []
+    keras.config.set_dtype_policy(policy)
+    return GOALS[name].workload.build()
+
+
+def _train_in_keras(name: str, policy: str, options: list[str], x: Any, y: Any) -> None:
+    import keras
+
+    model = _keras_model(name, policy)
+    for option in options:
+        setattr(model, option, KERAS_OPTIONS[option])
+        if getattr(model, option) != KERAS_OPTIONS[option]:
+            return
     starts: list[float] = []
-
-    def end_epoch(*_: object) -> None:
-        epochs.append(time.perf_counter() - starts[-1])
-        model.stop_training = _enough(epochs)
-
     clock = keras.callbacks.LambdaCallback(
-        on_epoch_begin=lambda *_: starts.append(time.perf_counter()), on_epoch_end=end_epoch
+        on_epoch_begin=lambda *_: starts.append(time.perf_counter()),
+        on_epoch_end=lambda *_: print(time.perf_counter() - starts[-1], flush=True),
     )
-    model.fit(x, y, WORKLOADS[name].batch_size, TIMED_EPOCHS + 1, verbose=0, callbacks=[clock])
-    return epochs
+    model.fit(x, y, GOALS[name].workload.batch_size, MOST_EPOCHS, verbose=0, callbacks=[clock])
 
 
-def _torch_epochs(name: str, x: Any, y: Any) -> list[float]:
+def _train_in_torch(name: str, policy: str, options: list[str], x: Any, y: Any) -> None:
     import torch
 
+    from benchmarks.stock_torch_models import STOCK_MODELS
     from benchmarks.torch_models import MODELS
 
-    model = MODELS[name]()
-    size = WORKLOADS[name].batch_size
+    model = (MODELS | STOCK_MODELS)[name]()
+    loss = torch.compile(model.loss) if "torch.compile" in options else model.loss
+    if policy == BFLOAT16:
+        loss = torch.autocast("cpu", torch.bfloat16)(loss)
+    model = dataclasses.replace(model, loss=loss)
+    size = GOALS[name].workload.batch_size
     # The batches are cut beforehand, so no data loader is timed.
     batches = list(zip(*(torch.from_numpy(array).split(size) for array in (x, y)), strict=True))
-    epochs: list[float] = []
-    while not _enough(epochs):
+    for _ in range(MOST_EPOCHS):
         start = time.perf_counter()
         for inputs, targets in batches:
             model.step(inputs, targets)
-        epochs.append(time.perf_counter() - start)
-    return epochs
+        print(time.perf_counter() - start, flush=True)
 
 
-def _keras_settings(framework: str, steps: int) -> dict[str, dict[str, Any]]:
-    choices: dict[str, dict[str, Any]] = {"defaults": {}}
-    if steps >= STEPS_PER_EXECUTION:
-        choices["steps_per_execution"] = {"steps_per_execution": STEPS_PER_EXECUTION}
-    if framework == "tensorflow":
-        grouping = choices.get("steps_per_execution", {})
-        choices["jit_compile"] = {**grouping, "jit_compile": True}
-    return choices
-
-
-def _time_steps(framework: str, name: str, folder: Path) -> dict[str, float]:
-    x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
-    steps = len(x) // WORKLOADS[name].batch_size
-    if framework == "torch":
-        runs = {"defaults": _torch_epochs(name, x, y)}
-    else:
-        choices = _keras_settings(framework, steps)
-        runs = {label: _keras_epochs(name, x, y, choice) for label, choice in choices.items()}
-    return {how: statistics.median(epochs[1:]) / steps for how, epochs in runs.items() if epochs}
-
-
-def _save(name: str, steps: int, folder: Path) -> int:
-    workload = WORKLOADS[name]
-    folder.mkdir()
-    workload.build().save(folder / "model.keras")
-    for file, array in zip("xy", workload.examples(steps * workload.batch_size), strict=True):
+def _save(name: str, policy: str, folder: Path) -> None:
+    goal = GOALS[name]
+    _keras_model(name, policy).save(folder / "model.keras")
+    arrays = goal.workload.examples(goal.steps * goal.workload.batch_size)
+    for file, array in zip("xy", arrays, strict=True):
         np.save(folder / f"{file}.npy", array)
-    return workload.batch_size
-
-
-def _sgemm_peak(library: str) -> float:
-    sgemm = ctypes.CDLL(library).dnnl_sgemm
-    size, factor, plain = ctypes.c_int64, ctypes.c_float, ctypes.c_char
-    matrix: list[Any] = [ctypes.c_void_p, size]
-    sgemm.argtypes = [plain, plain, size, size, size, factor, *matrix, *matrix, factor, *matrix]
-    rates = []
-    for n in SGEMM_SIZES:
-        arrays = np.random.default_rng(0).random((3, n, n), dtype=np.float32)
-        a, b, c = (array.ctypes.data for array in arrays)
-        for _ in range(SGEMM_RUNS):
-            start = time.perf_counter()
-            if sgemm(b"N", b"N", n, n, n, 1, a, n, b, n, 0, c, n) != 0:
-                raise RuntimeError("dnnl_sgemm failed")
-            rates.append(2 * n**3 / (time.perf_counter() - start))
-    return float(max(rates))
 
 
 def main() -> None:
-    task, path, *names = sys.argv[1:]
-    os.environ["KERAS_BACKEND"] = "tensorflow" if task == "tensorflow" else "jax"
-    result: object
-    if task == "sgemm":
-        result = _sgemm_peak(path)
-    elif task == "save":
-        pairs = (name.split("=") for name in names)
-        result = {name: _save(name, int(steps), Path(path, name)) for name, steps in pairs}
+    task, folder, name, policy, *options = sys.argv[1:]
+    os.environ["KERAS_BACKEND"] = "jax" if task == "jax" else "tensorflow"
+    if task == "save":
+        _save(name, policy, Path(folder))
     else:
-        result = {name: _time_steps(task, name, Path(path, name)) for name in names}
-    print(json.dumps(result))
+        train = _train_in_torch if task == "torch" else _train_in_keras
+        train(name, policy, options, *(np.load(Path(folder, f"{file}.npy")) for file in "xy"))
 
 
 if __name__ == "__main__":

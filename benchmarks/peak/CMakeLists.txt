@@ -1,0 +1,2 @@
+add_executable(multiply_add_peak main.cc)
+_trainshed_configure(multiply_add_peak)
