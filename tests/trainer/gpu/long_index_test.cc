@@ -67,5 +67,14 @@ TEST_F(LongIndexTest, Images) {
   EXPECT_EQ(row_[1], 5);
 }
 
+TEST_F(LongIndexTest, DepthwiseImages) {
+  const Depthwise shape{.window = {.channels = kColumns}, .filters = kColumns, .multiplier = 1};
+  row_[kColumns - 1] = 3;
+  large_[kLast] = 2;
+  DepthwiseKernel{.shape = shape, .x = large_, .kernel = row_, .y = large_}(kLast);
+  DepthwiseInputGradientKernel{.shape = shape, .kernel = row_, .dy = large_, .dx = large_}(kLast);
+  EXPECT_EQ(large_[kLast], 18);
+}
+
 }  // namespace
 }  // namespace trainshed::trainer::gpu

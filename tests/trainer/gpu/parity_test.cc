@@ -34,10 +34,16 @@ TEST_F(ParityTest, EveryOperationMatchesOnHip) {
 }
 
 TEST_F(ParityTest, SmallTilesAndGridsChangeNothing) {
-  EXPECT_EQ(Check(Vendor::kCuda, {.tile_floats = 2048, .blocks = 3}, {.rounds = 48}),
+  EXPECT_EQ(Check(Vendor::kCuda, {.tile_floats = 2048, .blocks = 3, .narrowest_rounded = 1},
+                  {.rounds = 48}),
             absl::OkStatus());
   EXPECT_EQ(Check(Vendor::kCuda, {.tile_floats = 40, .blocks = 1}, {.rounds = 8}),
             absl::OkStatus());
+}
+
+TEST_F(ParityTest, AGpuWithoutBfloat16MatchesInThePlannedWorkspace) {
+  Inject("Generation:7");
+  EXPECT_EQ(Check(Vendor::kCuda, {}, {}), absl::OkStatus());
 }
 
 TEST_F(ParityTest, LargeOperandsMatch) {
@@ -108,6 +114,19 @@ TEST_F(SelfCheckTest, WrongAnswersAreRefusedAndNotRemembered) {
     EXPECT_THAT(status.message(), HasSubstr("failed its self-check against the CPU: in round 0"));
     EXPECT_THAT(status.message(), HasSubstr("matrix products"));
   }
+}
+
+TEST_F(SelfCheckTest, ALibraryThatRefusesBfloat16LeavesTheGpuInFloat32) {
+  Inject("BlasMixedGemm:15");
+  const std::unique_ptr<Backend> checked = MakeBackend(Vendor::kCuda, {}, CheckOnFirstUse);
+  ASSERT_EQ(checked->Allocate(kAlignment, kAlignment), absl::OkStatus());
+  EXPECT_FALSE(checked->HasBfloat16());
+
+  const int64_t before = host_gpu::CountSoFar().kernels_run;
+  const std::unique_ptr<Backend> later = MakeBackend(Vendor::kCuda, {}, CheckOnFirstUse);
+  ASSERT_EQ(later->Allocate(kAlignment, kAlignment), absl::OkStatus());
+  EXPECT_FALSE(later->HasBfloat16());
+  EXPECT_EQ(host_gpu::CountSoFar().kernels_run, before);
 }
 
 TEST_F(SelfCheckTest, AFullGpuIsNotBlamed) {

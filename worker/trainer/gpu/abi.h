@@ -10,7 +10,7 @@ extern "C" {
 #endif
 
 // Changes with any change to this file. `abi_version` stays the table's first field.
-enum { kGpuAbiVersion = 1 };
+enum { kGpuAbiVersion = 2 };
 
 typedef enum {
   kGpuOk = 0,
@@ -34,12 +34,14 @@ typedef struct {
   int32_t driver_version;
   // With links followed, so that its name holds its whole version.
   char blas_file[4096];
+  // Whether the GPU and that library multiply bfloat16.
+  int32_t has_bfloat16;
 } GpuIdentity;
 
 // C = A B + beta C, column-major as in BLAS, for each of `batches` evenly spaced sets of matrices.
 typedef struct {
-  const float* a;
-  const float* b;
+  const void* a;
+  const void* b;
   float* c;
   int64_t batch_stride_a, batch_stride_b, batch_stride_c;
   int32_t m, n, k;
@@ -47,6 +49,8 @@ typedef struct {
   int32_t transpose_a, transpose_b;
   int32_t batches;
   float beta;
+  // A and B are bfloat16, and not float. Only if the GPU has_bfloat16.
+  int32_t bfloat16;
 } GpuGemm;
 
 // A function that takes a stream only queues its work, so any later call may report that work's
@@ -84,7 +88,7 @@ typedef struct {
   // `kernel` is a place in the list of kernels, and `argument` is copied before the call returns.
   GpuResult (*launch)(GpuStream* stream, uint32_t kernel, uint32_t blocks, const void* argument);
 
-  // Products are in float32 throughout, and the same each time.
+  // Sums are in float32, and the same each time.
   GpuResult (*create_blas)(GpuStream* stream, void* workspace, size_t bytes, GpuBlas** blas);
   GpuResult (*destroy_blas)(GpuBlas* blas);
   GpuResult (*gemm)(GpuBlas* blas, const GpuGemm* product);

@@ -79,6 +79,7 @@ class GpuBackend final : public Backend {
     ASSIGN_OR_RETURN(plugin_, Plugin::Open(vendor_));
     if (vet_) RETURN_IF_ERROR(vet_(*plugin_));
     api_ = plugin_->api();
+    limits_.bfloat16 = limits_.bfloat16 && plugin_->identity().has_bfloat16 != 0;
     RETURN_IF_ERROR(Make(work_, api_.destroy_stream, api_.create_stream));
     RETURN_IF_ERROR(Make(uploads_, api_.destroy_stream, api_.create_stream));
     const Bytes arena_start = SlotStart(kStagingSlots, slot);
@@ -97,6 +98,8 @@ class GpuBackend final : public Backend {
                          size_t{kBlasWorkspace}));
     return arena == 0 ? absl::OkStatus() : Check(api_.zero(work_.get(), arena_, arena));
   }
+
+  bool HasBfloat16() const override { return limits_.bfloat16; }
 
   absl::Status Write(Offset to, std::span<const std::byte> bytes) override {
     if (!bytes.empty()) {
@@ -221,7 +224,7 @@ class GpuBackend final : public Backend {
   }
 
   const Vendor vendor_;
-  const Limits limits_;
+  Limits limits_;
   const Vetting vet_;
   const GpuCosts costs_;
   std::optional<Plugin> plugin_;

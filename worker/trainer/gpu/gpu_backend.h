@@ -10,7 +10,7 @@
 
 namespace trainshed::trainer::gpu {
 
-using Vetting = std::function<absl::Status(const Plugin&)>;
+using Vetting = std::function<absl::Status(Plugin&)>;
 
 // Needs neither the plug-in nor a GPU until Allocate, which opens both and then asks `vet`, if
 // given, whether to go on. Its errors are those of Plugin, and Unavailable if the host has too

@@ -35,6 +35,9 @@ class Plugin {
   const GpuIdentity& identity() const { return identity_; }
   const GpuApi& api() const { return *api_; }
 
+  // For a GPU that should have it, but on which it does not work.
+  void ForgoBfloat16() { identity_.has_bfloat16 = 0; }
+
   // Takes the result of this thread's last call.
   absl::Status Check(GpuResult result) const {
     return result == kGpuOk ? absl::OkStatus() : Failure(result);

@@ -171,6 +171,13 @@ Error DeviceGetName(char* name, int size, int /*device*/) {
   return Call("DeviceGetName", [] { return kSuccess; });
 }
 
+Error DeviceComputeCapability(int* major, int* minor, int /*device*/) {
+  const int wished = InjectedFailure("Generation");
+  *major = wished != 0 ? wished : 9;
+  *minor = 0;
+  return kSuccess;
+}
+
 Error DeviceGetPCIBusId(char* id, int size, int /*device*/) {
   std::snprintf(id, size, "0000:00:00.0");
   return Call("DeviceGetPCIBusId", [] { return kSuccess; });

@@ -4,6 +4,7 @@
 //
 // HOST_GPU_FAIL=CALL:CODE[:N] makes each call of that name fail with that code, from the Nth on.
 // HOST_GPU_FAIL=Arithmetic:1 makes matrix products slightly wrong.
+// HOST_GPU_FAIL=Generation:N makes the GPU an older one, of that major number and without bfloat16.
 #pragma once
 
 #include <cstddef>
@@ -61,6 +62,7 @@ Error GetDeviceCount(int* count);
 Error SetDevice(int device);
 Error DriverGetVersion(int* version);
 Error DeviceGetName(char* name, int size, int device);
+Error DeviceComputeCapability(int* major, int* minor, int device);
 Error DeviceGetPCIBusId(char* id, int size, int device);
 
 Error MemGetInfo(size_t* free_bytes, size_t* total_bytes);

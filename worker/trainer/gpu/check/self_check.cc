@@ -32,22 +32,43 @@ std::string Describe(const Plugin& plugin) {
                       Digest(ReadFile(PluginPath(plugin.vendor())).value_or("")), "\n");
 }
 
+absl::Status CompareWithCpu(const Plugin& plugin) {
+  const Limits limits{.bfloat16 = plugin.identity().has_bfloat16 != 0};
+  return CheckParity(*MakeBackend(plugin.vendor(), limits), *MakeCpuBackend(/*threads=*/1), {})
+      .status();
+}
+
+// The GPU is full, or could not be opened.
+bool IsNoVerdict(const absl::Status& status) {
+  return absl::IsResourceExhausted(status) || absl::IsFailedPrecondition(status);
+}
+
 }  // namespace
 
-absl::Status CheckOnFirstUse(const Plugin& plugin) {
+absl::Status CheckOnFirstUse(Plugin& plugin) {
   const std::string description = Describe(plugin);
   const std::optional<Path> folder = CacheFolder();
-  const std::string name = Digest(description);
-  if (folder && Exists(*folder / name)) return absl::OkStatus();
+  const std::string passed = Digest(description), passed_in_float32 = passed + "-float32";
+  if (folder && Exists(*folder / passed)) return absl::OkStatus();
+  if (folder && Exists(*folder / passed_in_float32)) {
+    plugin.ForgoBfloat16();
+    return absl::OkStatus();
+  }
 
-  absl::Status status =
-      CheckParity(*MakeBackend(plugin.vendor()), *MakeCpuBackend(/*threads=*/1), {}).status();
-  if (absl::IsResourceExhausted(status) || absl::IsFailedPrecondition(status)) return status;
+  absl::Status status = CompareWithCpu(plugin);
+  // A library that refuses bfloat16, or gets it wrong, must not cost jobs the GPU.
+  if (!status.ok() && !IsNoVerdict(status) && plugin.identity().has_bfloat16 != 0) {
+    plugin.ForgoBfloat16();
+    if (const absl::Status plain = CompareWithCpu(plugin); plain.ok() || IsNoVerdict(plain))
+      status = plain;
+  }
+  if (IsNoVerdict(status)) return status;
   if (!status.ok()) {
     return absl::UnimplementedError(
         absl::StrCat("the GPU (", plugin.identity().name,
                      ") failed its self-check against the CPU: ", status.message()));
   }
+  const std::string& name = plugin.identity().has_bfloat16 != 0 ? passed : passed_in_float32;
   // Without a cache, the check only runs again.
   if (folder && MakeFolders(*folder).ok()) WriteFile(*folder / name, description).IgnoreError();
   return absl::OkStatus();

@@ -7,10 +7,11 @@
 namespace trainshed::trainer::gpu {
 
 // Runs every kernel against the CPU backend, unless this GPU has passed before with the same driver
-// and the same plug-in. Passes are kept in the user's cache folder, and failures are not.
+// and the same plug-in. Passes are kept in the user's cache folder, and failures are not. A GPU
+// that passes only without bfloat16 forgoes it.
 //
 // A GPU that is full or lacks a driver fails as Plugin says. Any other failure is Unimplemented,
 // since the same kernels would fail again.
-absl::Status CheckOnFirstUse(const Plugin& plugin);
+absl::Status CheckOnFirstUse(Plugin& plugin);
 
 }  // namespace trainshed::trainer::gpu

@@ -54,6 +54,13 @@ Offset Trial::Floats(int64_t count, float low, float high) {
   return Place(std::as_bytes(std::span(values)), Match::kCloseFloats);
 }
 
+Offset Trial::Multiples(int64_t count, float step, int least, int most, float start) {
+  std::vector<float> values(count);
+  std::ranges::generate(values,
+                        [&] { return start + step * static_cast<float>(Between(least, most)); });
+  return Place(std::as_bytes(std::span(values)), Match::kCloseFloats);
+}
+
 Offset Trial::Levels(int64_t count, int limit) {
   std::vector<float> values(count);
   std::ranges::generate(values, [&] { return static_cast<float>(Between(0, limit - 1)); });

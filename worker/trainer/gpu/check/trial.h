@@ -41,6 +41,12 @@ class Trial {
   int Length(int most);
 
   Offset Floats(int64_t count, float low = -1, float high = 1);
+  // `start` plus a whole number of steps, from `least` to `most` of them.
+  Offset Multiples(int64_t count, float step, int least, int most, float start = 0);
+  // Floats that bfloat16 holds exactly, so that it does not matter whether a backend rounds them.
+  Offset ShortFloats(int64_t count, float reach = 1) {
+    return Multiples(count, reach / 256, -255, 255);
+  }
   // Whole numbers from 0 below `limit`, as floats.
   Offset Levels(int64_t count, int limit);
   // Half of them are the same.

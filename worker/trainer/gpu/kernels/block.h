@@ -18,6 +18,13 @@
 #define TRAINSHED_DEVICE
 #endif
 
+// Before a loop over a thread's own array, which stays in registers only if the loop is unrolled.
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define TRAINSHED_UNROLL _Pragma("unroll")
+#else
+#define TRAINSHED_UNROLL
+#endif
+
 namespace trainshed::trainer::gpu {
 
 constexpr int kBlockThreads = 256;

@@ -1,6 +1,8 @@
 // The kernels of the operations in product_ops.h.
 #pragma once
 
+#include "worker/trainer/gpu/kernels/bfloat16.h"
+#include "worker/trainer/gpu/kernels/depthwise.h"
 #include "worker/trainer/gpu/kernels/kernel_list.h"
 #include "worker/trainer/gpu/kernels/normalization.h"
 #include "worker/trainer/gpu/kernels/sums.h"
@@ -13,6 +15,7 @@ using ProductKernels =
                SumKernel<PickedTerm>, RowStatisticsKernel, ColumnMeansKernel,
                ColumnStatisticsKernel, NormalizeKernel, RowNormalizeBackwardKernel,
                ColumnNormalizeBackwardKernel, UnfoldKernel, FoldKernel, SpreadPicksKernel,
-               PoolKernel, PoolBackwardKernel>;
+               PoolKernel, PoolBackwardKernel, DepthwiseKernel, DepthwiseInputGradientKernel,
+               DepthwiseWeightGradientKernel, RoundKernel>;
 
 }  // namespace trainshed::trainer::gpu

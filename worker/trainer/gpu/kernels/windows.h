@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "worker/trainer/backend/ops.h"
+#include "worker/trainer/gpu/kernels/bfloat16.h"
 #include "worker/trainer/gpu/kernels/block.h"
 
 namespace trainshed::trainer::gpu {
@@ -65,9 +66,10 @@ TRAINSHED_DEVICE inline float TapValue(const Window& w, const float* x, Cell pix
 }
 
 // A piece of the matrix that has a row for each output pixel of each image, and a column for each
-// tap and channel of the window.
+// tap of the window and channel of a group. It is stored as [pixels, groups, taps].
 struct Tile {
   Span pixels, taps;
+  int32_t groups = 1;
 };
 
 struct UnfoldKernel {
@@ -76,12 +78,23 @@ struct UnfoldKernel {
   Tile tile;
   const float* x;
   float* patches;
+  // The patches are then bfloat16, with RoundedPitch(taps) for each group.
+  bool rounded = false;
 
   TRAINSHED_DEVICE void operator()(int64_t index) const {
-    const auto [pixel, tap] = Split(index, tile.taps.size());
-    patches[index] =
-        TapValue(window, x, CellOf(tile.pixels.first + pixel, window.out_height, window.out_width),
-                 CellOf(tile.taps.first + tap, window.window_w, window.channels));
+    const auto [line, tap] = Split(index, tile.taps.size());
+    const auto [pixel, group] = tile.groups == 1 ? Place{line, 0} : Split(line, tile.groups);
+    const int32_t channels = window.channels / tile.groups;
+    const float value =
+        TapValue(window, x + group * channels,
+                 CellOf(tile.pixels.first + pixel, window.out_height, window.out_width),
+                 CellOf(tile.taps.first + tap, window.window_w, channels));
+    if (rounded) {
+      reinterpret_cast<uint16_t*>(patches)[line * RoundedPitch(tile.taps.size()) + tap] =
+          ToBfloat16(value);
+    } else {
+      patches[index] = value;
+    }
   }
 };
 
@@ -94,7 +107,9 @@ struct FoldKernel {
   float* dx;
 
   TRAINSHED_DEVICE void operator()(int64_t index) const {
-    const auto [input_pixel, channel] = Split(first + index, window.channels);
+    const auto [input_pixel, any_channel] = Split(first + index, window.channels);
+    const int32_t channels = window.channels / tile.groups;
+    const auto [group, channel] = Split(any_channel, channels);
     const auto [image, row, column] = CellOf(input_pixel, window.height, window.width);
     const Axis down = Down(window), across = Across(window);
     const Span out_rows = down.Outputs(row), out_columns = across.Outputs(column);
@@ -105,9 +120,10 @@ struct FoldKernel {
       for (int64_t c = out_columns.first; c < out_columns.end; ++c) {
         const auto [j, between_columns] = Split(column - across.Input(c, 0), across.dilation);
         const int64_t pixel = (image * window.out_height + r) * window.out_width + c;
-        const int64_t tap = (i * window.window_w + j) * window.channels + channel;
+        const int64_t tap = (i * window.window_w + j) * channels + channel;
         if (between_columns != 0 || !tile.pixels.Has(pixel) || !tile.taps.Has(tap)) continue;
-        sum += patches[(pixel - tile.pixels.first) * tile.taps.size() + tap - tile.taps.first];
+        const int64_t line = (pixel - tile.pixels.first) * tile.groups + group;
+        sum += patches[line * tile.taps.size() + tap - tile.taps.first];
       }
     }
     dx[first + index] += sum;
@@ -176,7 +192,7 @@ struct PoolKernel {
     const auto [pixel, channel] = Split(output, window.channels);
     const auto [image, r, c] = CellOf(pixel, window.out_height, window.out_width);
     const Span rows = Down(window).Inputs(r), columns = Across(window).Inputs(c);
-    const int64_t taps = output < outputs ? rows.size() * columns.size() : 0;
+    const int64_t taps = output < outputs && rows.size() > 0 ? rows.size() * columns.size() : 0;
     const int64_t image_start = image * window.height * window.width;
     const int member = block.Member(teams);
     Winner best;

@@ -14,6 +14,10 @@ namespace trainshed::trainer::gpu {
 TRAINSHED_FOR_EACH_OP(TRAINSHED_DECLARE_LOWER)
 #undef TRAINSHED_DECLARE_LOWER
 
+// For a convolution with a group for each channel.
+void LowerDepthwise(const Convolution& op, Steps& steps);
+void LowerDepthwise(const ConvolutionBackward& op, Steps& steps);
+
 // y = activation(y + bias), on rows that are `stride` apart. The bias may be null.
 void FinishRows(float* y, int64_t rows, int64_t columns, int64_t stride, const float* bias,
                 Activation activation, Steps& steps);

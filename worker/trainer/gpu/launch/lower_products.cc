@@ -22,7 +22,8 @@ void Lower(const Gemm& op, Steps& steps) {
                   .m = op.m,
                   .n = op.n,
                   .k = op.k,
-                  .accumulate = op.accumulate});
+                  .accumulate = op.accumulate,
+                  .bfloat16 = op.bfloat16});
   FinishRows(steps.At(op.c), op.m, op.n, op.ldc, steps.At(op.bias), op.activation, steps);
 }
 

@@ -1,5 +1,6 @@
 // Convolution and pooling. A convolution is a product with the unfolded image, which is made a tile
 // at a time: no shape of filter lacks an algorithm, and none needs more workspace than a tile.
+// Groups are the batches of that product.
 #include <optional>
 
 #include "worker/trainer/gpu/launch/lower.h"
@@ -33,36 +34,53 @@ std::optional<Lines> AsLines(const Window& w) {
 class Tiling {
  public:
   // Tiles have few enough pixels that `extra_columns` more for each would also fit one.
-  Tiling(const Window& window, int64_t images, int64_t extra_columns, Steps& steps)
-      : window_(window), pixels_(images * OutputPixels(window)), taps_(TapsOf(window)) {
+  Tiling(const Window& window, int32_t groups, int64_t images, int64_t extra_columns, Steps& steps)
+      : window_(window),
+        groups_(groups),
+        pixels_(images * OutputPixels(window)),
+        taps_(TapsOf(window) / groups) {
     const int64_t room = steps.limits().tile_floats;
-    pointwise_ = taps_ == window.channels && IsUnpadded(Down(window)) &&
+    pointwise_ = TapsOf(window) == window.channels && IsUnpadded(Down(window)) &&
                  IsUnpadded(Across(window)) && OutputPixels(window) == InputPixels(window);
-    tile_taps_ = pointwise_ ? taps_ : Least(taps_, Greatest(room / 256, 1));
-    const int64_t columns = Greatest(pointwise_ ? 0 : tile_taps_, extra_columns);
+    tile_taps_ = pointwise_ ? taps_ : Least(taps_, Greatest(room / 256 / groups, 1));
+    const int64_t columns = Greatest(pointwise_ ? 0 : groups * tile_taps_, extra_columns);
     tile_pixels_ = columns == 0 ? pixels_ : Least(pixels_, Greatest(room / columns, 1));
-    if (!pointwise_) patches_ = steps.Scratch(tile_pixels_ * tile_taps_);
+    if (!pointwise_) patches_ = steps.Scratch(tile_pixels_ * groups * tile_taps_);
   }
 
   // The window is one pixel, so the image is its own unfolding.
   bool pointwise() const { return pointwise_; }
   int64_t tile_pixels() const { return tile_pixels_; }
-  float* patches() const { return patches_; }
 
   template <class Visitor>
   void ForEachTile(const Visitor& visit) const {
     for (int64_t pixel = 0; pixel < pixels_; pixel += tile_pixels_) {
       for (int64_t tap = 0; tap < taps_; tap += tile_taps_) {
         visit(Tile{{pixel, Least(pixel + tile_pixels_, pixels_)},
-                   {tap, Least(tap + tile_taps_, taps_)}});
+                   {tap, Least(tap + tile_taps_, taps_)},
+                   groups_});
       }
     }
   }
 
-  const float* Unfold(const float* x, const Tile& tile, Steps& steps) const {
-    if (pointwise_) return x + tile.pixels.first * taps_;
-    steps.Launch(UnfoldKernel{tile.pixels.size() * tile.taps.size(), window_, tile, x, patches_});
-    return patches_;
+  // Where a tile of `image`, which is x or dx, is or will be unfolded.
+  Matrix Patches(const float* image, const Tile& tile) const {
+    return {.first = pointwise_ ? image + tile.pixels.first * window_.channels : patches_,
+            .row_stride = groups_ * tile.taps.size(),
+            .batch_stride = tile.taps.size()};
+  }
+
+  // `round` says that the product will be in bfloat16, which saves a pass if it is done here.
+  Matrix Unfold(const float* x, const Tile& tile, bool round, Steps& steps) const {
+    if (pointwise_) return Patches(x, tile);
+    // Shorter lines would outgrow the tile once they were aligned.
+    round = round && 2 * tile_taps_ >= kRoundedAlignment;
+    steps.Launch(UnfoldKernel{tile.pixels.size() * groups_ * tile.taps.size(), window_, tile, x,
+                              patches_, round});
+    if (!round) return Patches(x, tile);
+    const int64_t pitch = RoundedPitch(tile.taps.size());
+    return {
+        .first = patches_, .row_stride = groups_ * pitch, .batch_stride = pitch, .rounded = true};
   }
 
   // Adds the patches to the rows of dx that they were unfolded from.
@@ -79,7 +97,9 @@ class Tiling {
 
  private:
   const Window window_;
-  const int64_t pixels_, taps_;
+  const int32_t groups_;
+  const int64_t pixels_;
+  const int64_t taps_;  // Of one group.
   bool pointwise_;
   int64_t tile_pixels_, tile_taps_;
   float* patches_ = nullptr;
@@ -99,20 +119,43 @@ void ConvolveLines(const Convolution& op, const Lines& lines, Steps& steps) {
                     .n = op.filters,
                     .k = length,
                     .accumulate = tap > 0,
-                    .batches = op.images});
+                    .batches = op.images,
+                    .bfloat16 = op.bfloat16});
   }
 }
 
+// Rows of `filters` from `row` on, with a batch for each group's share of them.
+template <class Operation>
+Matrix ByGroup(const Operation& op, const float* rows, int64_t row) {
+  return {.first = rows + row * op.filters,
+          .row_stride = op.filters,
+          .batch_stride = op.filters / op.groups};
+}
+
+Matrix TransposeOf(Matrix matrix) {
+  matrix.transposed = true;
+  return matrix;
+}
+
+template <class Operation>
+bool IsDepthwise(const Operation& op) {
+  return op.groups > 1 && op.groups == op.window.channels;
+}
+
 void ConvolveTiles(const Convolution& op, Steps& steps) {
-  const Tiling tiling(op.window, op.images, 0, steps);
+  const Tiling tiling(op.window, op.groups, op.images, 0, steps);
+  const int64_t filters = op.filters / op.groups;
   tiling.ForEachTile([&](const Tile& tile) {
-    steps.Multiply({.a = {tiling.Unfold(steps.At(op.x), tile, steps), tile.taps.size()},
-                    .b = {steps.At(op.kernel) + tile.taps.first * op.filters, op.filters},
-                    .c = {steps.At(op.y) + tile.pixels.first * op.filters, op.filters},
+    const bool round = steps.Rounds(op.bfloat16, tile.pixels.size(), filters);
+    steps.Multiply({.a = tiling.Unfold(steps.At(op.x), tile, round, steps),
+                    .b = ByGroup(op, steps.At(op.kernel), tile.taps.first),
+                    .c = ByGroup(op, steps.At(op.y), tile.pixels.first),
                     .m = tile.pixels.size(),
-                    .n = op.filters,
+                    .n = filters,
                     .k = tile.taps.size(),
-                    .accumulate = tile.taps.first > 0});
+                    .accumulate = tile.taps.first > 0,
+                    .batches = op.groups,
+                    .bfloat16 = op.bfloat16});
   });
 }
 
@@ -122,7 +165,8 @@ Picks PicksOf(const ConvolutionBackward& op, const Steps& steps) {
 
 void ConvolveTilesBackward(const ConvolutionBackward& op, Steps& steps) {
   const bool sparse = op.positions != kNone;
-  const Tiling tiling(op.window, op.images, sparse ? op.filters : 0, steps);
+  const Tiling tiling(op.window, op.groups, op.images, sparse ? op.filters : 0, steps);
+  const int64_t filters = op.filters / op.groups;
   float* spread = sparse ? steps.Scratch(tiling.tile_pixels() * op.filters) : nullptr;
   float* dx = steps.At(op.dx);
   if (dx != nullptr && !tiling.pointwise() && !op.accumulate_dx) {
@@ -134,25 +178,30 @@ void ConvolveTilesBackward(const ConvolutionBackward& op, Steps& steps) {
       steps.Launch(SpreadPicksKernel{pixels * op.filters, tile.pixels.first,
                                      OutputPixels(op.window), PicksOf(op, steps), spread});
     }
-    const Matrix dy{sparse ? spread : steps.At(op.dy) + tile.pixels.first * op.filters, op.filters};
+    const Matrix dy =
+        sparse ? ByGroup(op, spread, 0) : ByGroup(op, steps.At(op.dy), tile.pixels.first);
     if (op.dkernel != kNone) {
-      steps.Multiply({.a = {tiling.Unfold(steps.At(op.x), tile, steps), taps, /*transposed=*/true},
+      const bool round = steps.Rounds(op.bfloat16, taps, filters);
+      steps.Multiply({.a = TransposeOf(tiling.Unfold(steps.At(op.x), tile, round, steps)),
                       .b = dy,
-                      .c = {steps.At(op.dkernel) + tile.taps.first * op.filters, op.filters},
+                      .c = ByGroup(op, steps.At(op.dkernel), tile.taps.first),
                       .m = taps,
-                      .n = op.filters,
+                      .n = filters,
                       .k = pixels,
-                      .accumulate = op.accumulate || tile.pixels.first > 0});
+                      .accumulate = op.accumulate || tile.pixels.first > 0,
+                      .batches = op.groups,
+                      .bfloat16 = op.bfloat16});
     }
     if (dx == nullptr) return;
-    steps.Multiply(
-        {.a = dy,
-         .b = {steps.At(op.kernel) + tile.taps.first * op.filters, op.filters, /*transposed=*/true},
-         .c = {tiling.pointwise() ? dx + tile.pixels.first * taps : tiling.patches(), taps},
-         .m = pixels,
-         .n = taps,
-         .k = op.filters,
-         .accumulate = tiling.pointwise() && op.accumulate_dx});
+    steps.Multiply({.a = dy,
+                    .b = TransposeOf(ByGroup(op, steps.At(op.kernel), tile.taps.first)),
+                    .c = tiling.Patches(dx, tile),
+                    .m = pixels,
+                    .n = taps,
+                    .k = filters,
+                    .accumulate = tiling.pointwise() && op.accumulate_dx,
+                    .batches = op.groups,
+                    .bfloat16 = op.bfloat16});
     if (!tiling.pointwise()) tiling.Fold(dx, tile, steps);
   });
 }
@@ -160,7 +209,8 @@ void ConvolveTilesBackward(const ConvolutionBackward& op, Steps& steps) {
 }  // namespace
 
 void Lower(const Convolution& op, Steps& steps) {
-  if (const std::optional<Lines> lines = AsLines(op.window)) {
+  if (IsDepthwise(op)) return LowerDepthwise(op, steps);
+  if (const std::optional<Lines> lines = AsLines(op.window); lines && op.groups == 1) {
     ConvolveLines(op, *lines, steps);
   } else {
     ConvolveTiles(op, steps);
@@ -170,6 +220,7 @@ void Lower(const Convolution& op, Steps& steps) {
 }
 
 void Lower(const ConvolutionBackward& op, Steps& steps) {
+  if (IsDepthwise(op)) return LowerDepthwise(op, steps);
   if (op.positions == kNone || op.dx != kNone) return ConvolveTilesBackward(op, steps);
   const int64_t taps = TapsOf(op.window);
   steps.Sum(PickedTerm{op.window, PicksOf(op, steps), steps.At(op.x), taps}, op.images * op.picks,

@@ -16,6 +16,9 @@
 
 namespace trainshed::trainer::gpu {
 
+// About how many blocks keep a large GPU busy.
+constexpr int64_t kBusyBlocks = 256;
+
 struct KernelStep {
   uint32_t kernel = 0;
   uint32_t blocks = 0;
@@ -40,6 +43,9 @@ struct Matrix {
   int64_t row_stride = 0;
   bool transposed = false;
   int64_t batch_stride = 0;
+  // It already holds bfloat16, as `a` may in a product that Steps::Rounds. Strides then count
+  // those, and are multiples of kRoundedAlignment.
+  bool rounded = false;
 };
 
 // c[m, n] = (or +=) a[m, k] b[k, n], in row-major order, for each batch.
@@ -106,6 +112,8 @@ class Steps {
   }
 
   void Multiply(const Product& product);
+  // Whether a product with a result of [m, n] is done in bfloat16, given its flag.
+  bool Rounds(bool allowed, int64_t m, int64_t n) const;
   void Zero(float* memory, int64_t count);
 
   // Sums the columns of the matrix that `term` describes.
@@ -134,6 +142,7 @@ class Steps {
 
   Offset Take(Bytes bytes);
   void AddKernel(uint32_t kernel, int64_t blocks, std::span<const std::byte> argument);
+  void MultiplyWhole(const Product& product);
   void AddProduct(const Product& product);
 
   const Limits limits_;

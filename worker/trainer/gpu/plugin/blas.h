@@ -39,6 +39,19 @@ struct BlasFunctions {
   const char* (*status_name)(Status);
 };
 
+// Here they differ: rocBLAS has a matrix D for the result, which may be C, and two more options.
+template <class Status, class Handle, class Operation, class Type, class SumType, class Algorithm>
+using MixedGemm = Status (*)(Handle, Operation, Operation, int m, int n, int k, const void* alpha,
+                             const void* a, Type, int lda, long long stride_a, const void* b, Type,
+                             int ldb, long long stride_b, const void* beta, void* c, Type, int ldc,
+                             long long stride_c,
+#ifdef TRAINSHED_HIP
+                             void* d, Type, int ldd, long long stride_d, int batches, SumType,
+                             Algorithm, int32_t solution, uint32_t flags);
+#else
+                             int batches, SumType, Algorithm);
+#endif
+
 #ifdef CUBLAS_VER_MAJOR
 // Compiles only if NVIDIA's header agrees.
 using CublasFunctions =
@@ -50,10 +63,18 @@ static_assert(kBlas.plain == CUBLAS_OP_N && kBlas.transposed == CUBLAS_OP_T &&
               kBlas.out_of_memory == CUBLAS_STATUS_ALLOC_FAILED &&
               kBlas.wrong_architecture == CUBLAS_STATUS_ARCH_MISMATCH &&
               kBlas.unsupported == CUBLAS_STATUS_NOT_SUPPORTED && CUBLAS_DEFAULT_MATH == 0);
+using CublasMixedGemm = MixedGemm<cublasStatus_t, cublasHandle_t, cublasOperation_t, cudaDataType,
+                                  cublasComputeType_t, cublasGemmAlgo_t>;
+static_assert(sizeof(static_cast<CublasMixedGemm>(cublasGemmStridedBatchedEx)) > 0);
+static_assert(kBlas.bfloat16_type == CUDA_R_16BF && kBlas.float_type == CUDA_R_32F &&
+              kBlas.float_sums == CUBLAS_COMPUTE_32F &&
+              kBlas.default_algorithm == CUBLAS_GEMM_DEFAULT);
 #endif
 
 // Filled by LoadBlas. The library is never unloaded.
 inline BlasFunctions<int, GpuBlas*, int, int> blas;
+// Null if the library lacks it, which only rules out bfloat16.
+inline MixedGemm<int, GpuBlas*, int, int, int, int> mixed_gemm;
 
 // Where pip may have put packages: the sys.path of the job's Python, with a 0 after each folder and
 // an empty one last. Only Python itself knows that, given virtual environments and shims.
@@ -104,6 +125,7 @@ inline GpuResult LoadBlas(GpuIdentity& identity) {
       find(kBlas.set_stream, blas.set_stream) && find(kBlas.set_workspace, blas.set_workspace) &&
       find(kBlas.set_mode, blas.set_mode) && find(kBlas.gemm, blas.gemm) &&
       find(kBlas.batched_gemm, blas.batched_gemm) && find(kBlas.status_name, blas.status_name)) {
+    find(kBlas.mixed_gemm, mixed_gemm);
     static_assert(sizeof identity.blas_file >= PATH_MAX);
     Dl_info found{};
     if (dladdr(reinterpret_cast<void*>(blas.gemm), &found) == 0 ||
@@ -154,14 +176,31 @@ inline GpuResult Gemm(GpuBlas* handle, const GpuGemm* product) {
   const int a_form = p.transpose_a != 0 ? kBlas.transposed : kBlas.plain;
   const int b_form = p.transpose_b != 0 ? kBlas.transposed : kBlas.plain;
   const float one = 1;
-  if (p.batches == 1) {
-    return CheckBlas(kBlas.gemm, blas.gemm(handle, a_form, b_form, p.m, p.n, p.k, &one, p.a, p.lda,
-                                           p.b, p.ldb, &p.beta, p.c, p.ldc));
+  if (p.bfloat16 != 0) {
+    const auto multiply = [&](auto... rest) {
+      return CheckBlas(
+          kBlas.mixed_gemm,
+          mixed_gemm(handle, a_form, b_form, p.m, p.n, p.k, &one, p.a, kBlas.bfloat16_type, p.lda,
+                     p.batch_stride_a, p.b, kBlas.bfloat16_type, p.ldb, p.batch_stride_b, &p.beta,
+                     p.c, kBlas.float_type, p.ldc, p.batch_stride_c, rest...));
+    };
+#ifdef TRAINSHED_HIP
+    return multiply(p.c, kBlas.float_type, p.ldc, p.batch_stride_c, p.batches, kBlas.float_sums,
+                    kBlas.default_algorithm, 0, 0u);
+#else
+    return multiply(p.batches, kBlas.float_sums, kBlas.default_algorithm);
+#endif
   }
-  return CheckBlas(kBlas.batched_gemm,
-                   blas.batched_gemm(handle, a_form, b_form, p.m, p.n, p.k, &one, p.a, p.lda,
-                                     p.batch_stride_a, p.b, p.ldb, p.batch_stride_b, &p.beta, p.c,
-                                     p.ldc, p.batch_stride_c, p.batches));
+  const auto* a = static_cast<const float*>(p.a);
+  const auto* b = static_cast<const float*>(p.b);
+  if (p.batches == 1) {
+    return CheckBlas(kBlas.gemm, blas.gemm(handle, a_form, b_form, p.m, p.n, p.k, &one, a, p.lda, b,
+                                           p.ldb, &p.beta, p.c, p.ldc));
+  }
+  return CheckBlas(
+      kBlas.batched_gemm,
+      blas.batched_gemm(handle, a_form, b_form, p.m, p.n, p.k, &one, a, p.lda, p.batch_stride_a, b,
+                        p.ldb, p.batch_stride_b, &p.beta, p.c, p.ldc, p.batch_stride_c, p.batches));
 }
 
 }  // namespace trainshed::trainer::gpu::plugin

@@ -65,8 +65,8 @@ GpuResult Open(GpuIdentity* identity) {
   RETURN_IF_FAILED(CHECKED(DriverGetVersion, &identity->driver_version));
   RETURN_IF_FAILED(LoadBlas(*identity));
   RETURN_IF_FAILED(CHECKED(SetDevice, 0));
-  RETURN_IF_FAILED(
-      Check("the GPU's description", GetDeviceName(identity->name, sizeof identity->name)));
+  RETURN_IF_FAILED(Check("the GPU's description", DescribeDevice(*identity)));
+  if (mixed_gemm == nullptr) identity->has_bfloat16 = 0;
   return CHECKED(DeviceGetPCIBusId, identity->bus_id, sizeof identity->bus_id, 0);
 }
 

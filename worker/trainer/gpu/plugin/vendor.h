@@ -15,6 +15,8 @@
 #include <cstddef>
 #include <cstdio>
 
+#include "worker/trainer/gpu/abi.h"
+
 namespace trainshed::trainer::gpu::plugin {
 
 using Error = VENDOR(Error_t);
@@ -39,8 +41,12 @@ struct BlasDialect {
   const char* set_mode;
   const char* gemm;
   const char* batched_gemm;
+  // Batched, with a type for each operand. Its signature is the vendor's own.
+  const char* mixed_gemm;
   const char* status_name;
   int plain, transposed;
+  // For `mixed_gemm`.
+  int bfloat16_type, float_type, float_sums, default_algorithm;
   // Statuses.
   int out_of_memory, wrong_architecture, unsupported;
 };
@@ -62,9 +68,14 @@ inline constexpr BlasDialect kBlas = {
     .set_mode = "rocblas_set_atomics_mode",  // rocblas_atomics_not_allowed
     .gemm = "rocblas_sgemm",
     .batched_gemm = "rocblas_sgemm_strided_batched",
+    .mixed_gemm = "rocblas_gemm_strided_batched_ex",
     .status_name = "rocblas_status_to_string",
     .plain = 111,
     .transposed = 112,
+    .bfloat16_type = 168,  // rocblas_datatype_bf16_r
+    .float_type = 151,     // rocblas_datatype_f32_r
+    .float_sums = 151,
+    .default_algorithm = 0,  // rocblas_gemm_algo_standard
     .out_of_memory = 5,
     .wrong_architecture = 15,
     .unsupported = 2,
@@ -75,7 +86,14 @@ inline Error AllocatePinned(void** memory, size_t bytes) { return hipHostMalloc(
 inline Error FreePinned(void* memory) { return hipHostFree(memory); }
 
 // Not from the device's properties, whose layout differs between releases.
-inline Error GetDeviceName(char* name, int size) { return hipDeviceGetName(name, size, 0); }
+inline Error DescribeDevice(GpuIdentity& identity) {
+  int major = 0, minor = 0;
+  const Error error = hipDeviceComputeCapability(&major, &minor, 0);
+  // gfx10 has no instructions for it. Nor has gfx906, but that has the same numbers as gfx908 and
+  // gfx90a, and is left to rocBLAS and the self-check.
+  identity.has_bfloat16 = major == 9 || major >= 11;
+  return error != hipSuccess ? error : hipDeviceGetName(identity.name, sizeof identity.name, 0);
+}
 
 template <class Argument>
 Error LaunchKernel(void (*kernel)(Argument), dim3 grid, dim3 block, hipStream_t stream,
@@ -115,9 +133,14 @@ inline constexpr BlasDialect kBlas = {
     .set_mode = "cublasSetMathMode",  // CUBLAS_DEFAULT_MATH, which has no TF32.
     .gemm = "cublasSgemm_v2",
     .batched_gemm = "cublasSgemmStridedBatched",
+    .mixed_gemm = "cublasGemmStridedBatchedEx",
     .status_name = "cublasGetStatusName",
     .plain = 0,
     .transposed = 1,
+    .bfloat16_type = 14,
+    .float_type = 0,
+    .float_sums = 68,
+    .default_algorithm = -1,
     .out_of_memory = 3,
     .wrong_architecture = 8,
     .unsupported = 15,
@@ -127,10 +150,12 @@ inline constexpr const char* kAllocatePinnedName = "cudaHostAlloc";
 inline Error AllocatePinned(void** memory, size_t bytes) { return cudaHostAlloc(memory, bytes, 0); }
 inline Error FreePinned(void* memory) { return cudaFreeHost(memory); }
 
-inline Error GetDeviceName(char* name, int size) {
+inline Error DescribeDevice(GpuIdentity& identity) {
   cudaDeviceProp properties{};
   const Error error = cudaGetDeviceProperties(&properties, 0);
-  std::snprintf(name, size, "%s", properties.name);
+  std::snprintf(identity.name, sizeof identity.name, "%s", properties.name);
+  // Before Ampere, cuBLAS either refuses it or has no tensor cores to run it on.
+  identity.has_bfloat16 = properties.major >= 8;
   return error;
 }
 

@@ -11,9 +11,11 @@ HOST_GPU_SAME(FreeHost);
 
 struct cudaDeviceProp {
   char name[256];
+  int major, minor;
 };
 
 inline cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  trainshed::host_gpu::DeviceComputeCapability(&properties->major, &properties->minor, device);
   return trainshed::host_gpu::DeviceGetName(properties->name, sizeof properties->name, device);
 }
 

@@ -9,6 +9,7 @@
 HOST_GPU_ALIAS(HostMalloc, HostAlloc);
 HOST_GPU_ALIAS(HostFree, FreeHost);
 HOST_GPU_SAME(DeviceGetName);
+HOST_GPU_SAME(DeviceComputeCapability);
 
 inline const char* hipGetErrorName(hipError_t error) {
   return trainshed::host_gpu::ErrorName(error, /*hip=*/true);
