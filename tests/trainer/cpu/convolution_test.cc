@@ -13,6 +13,7 @@ struct Case {
   int64_t images;
   Window window;
   int32_t filters;
+  int32_t groups = 1;
 };
 
 // Fills in the output's size, and with `same` the padding, as Keras does.
@@ -29,13 +30,28 @@ Window Slide(Window w, bool same) {
 // One for each way of cutting up the work, and then random ones.
 std::vector<Case> Cases() {
   std::vector<Case> cases = {
-      {37, Slide({6, 6, 16, 0, 0, 3, 3}, true), 8},         // Several images in a tile.
-      {2, Slide({50, 47, 3, 0, 0, 3, 3}, true), 17},        // Several tiles in an image.
-      {5, Slide({7, 6, 48, 0, 0, 3, 3}, true), 12},         // A band for each row of the kernel.
+      {37, Slide({6, 6, 16, 0, 0, 3, 3}, true), 8},         // Several images in a block.
+      {2, Slide({50, 47, 3, 0, 0, 3, 3}, true), 17},        // Several blocks in an image.
+      {5, Slide({7, 6, 48, 0, 0, 3, 3}, true), 12},         // Several blocks in a patch.
       {5, Slide({300, 400, 1, 0, 0, 2, 400}, false), 3},    // As wide as the image: no copy.
       {3, Slide({9, 8, 5, 0, 0, 1, 1}, false), 20},         // Pointwise: no copy.
+      {3, Slide({9, 8, 5, 0, 0, 1, 1, 2, 2}, false), 70},   // Pixels that no tap reaches.
       {3, Slide({1, 130, 4, 0, 0, 1, 2, 1, 3}, false), 9},  // Patches that do not overlap.
       {4, Slide({8, 8, 32, 0, 0, 3, 3}, false), 16},        // Whole vectors, and no padding.
+      {2, {5, 4, 3, 7, 6, 2, 3, 2, 2, 1, 1, 4, 5}, 5},      // Windows wholly in the padding.
+      // Winograd's algorithm: few tiles, many, and several blocks of channels and filters.
+      {3, Slide({16, 15, 40, 0, 0, 3, 3}, true), 70},
+      {4, Slide({30, 34, 35, 0, 0, 3, 3}, false), 33},
+      {3, {10, 12, 150, 12, 12, 3, 3, 1, 1, 1, 1, 3, 0}, 135},
+      // Groups, and depthwise ones.
+      {3, Slide({9, 8, 12, 0, 0, 3, 2, 2, 1}, true), 9, 3},
+      {3, Slide({9, 8, 12, 0, 0, 1, 1}, true), 40, 2},
+      {3, Slide({9, 8, 5, 0, 0, 3, 3}, true), 10, 5},
+      {9, Slide({31, 30, 40, 0, 0, 3, 3}, true), 40, 40},
+      {3, Slide({12, 9, 19, 0, 0, 5, 5, 2, 2}, true), 19, 19},
+      {2, Slide({14, 13, 3, 0, 0, 2, 3, 3, 4}, false), 3, 3},
+      {2, Slide({9, 11, 16, 0, 0, 3, 2, 1, 1, 2, 3}, true), 16, 16},
+      {2, {5, 4, 3, 7, 6, 2, 3, 2, 2, 1, 1, 4, 5}, 3, 3},
   };
   std::mt19937 random(2);  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   const auto upto = [&](int most) { return static_cast<int>(random() % most) + 1; };
@@ -75,11 +91,12 @@ void ForEachTap(int64_t images, const Window& w,
 // Calls visit(place in y, place in the kernel, place in x) for each term of the convolution.
 template <typename Visit>
 void ForEachTerm(const Case& c, const Visit& visit) {
-  const int64_t channels = c.window.channels;
+  const int64_t channels = c.window.channels, own = channels / c.groups;
+  const int64_t filters = c.filters / c.groups;
   ForEachTap(c.images, c.window, [&](int64_t out, int64_t tap, int64_t in) {
     for (int64_t i = 0; i < channels; ++i) {
-      for (int64_t f = 0; f < c.filters; ++f) {
-        visit(out * c.filters + f, (tap * channels + i) * c.filters + f, in * channels + i);
+      for (int64_t f = i / own * filters; f < (i / own + 1) * filters; ++f) {
+        visit(out * c.filters + f, (tap * own + i % own) * c.filters + f, in * channels + i);
       }
     }
   });
@@ -92,18 +109,22 @@ int64_t OutputSize(int64_t images, const Window& w, int64_t channels) {
   return images * w.out_height * w.out_width * channels;
 }
 int64_t KernelSize(const Case& c) {
-  return int64_t{c.window.window_h} * c.window.window_w * c.window.channels * c.filters;
+  return int64_t{c.window.window_h} * c.window.window_w * c.window.channels * c.filters / c.groups;
 }
 
-Convolution MakeConvolution(Rig& rig, const Case& c, ActivationKind activation) {
-  return {rig.Random(InputSize(c.images, c.window)),
-          rig.Random(KernelSize(c)),
+Convolution MakeConvolution(Rig& rig, const Case& c, ActivationKind activation,
+                            bool bfloat16 = false) {
+  return {rig.Factors(InputSize(c.images, c.window), bfloat16),
+          rig.Factors(KernelSize(c), bfloat16),
           rig.Output(OutputSize(c.images, c.window, c.filters)),
           rig.Random(c.filters),
           c.images,
           c.window,
           c.filters,
-          {activation}};
+          {activation},
+          false,
+          c.groups,
+          bfloat16};
 }
 
 Pool MakePool(Rig& rig, Offset x, int64_t images, const Window& window, bool maximum) {
@@ -111,11 +132,11 @@ Pool MakePool(Rig& rig, Offset x, int64_t images, const Window& window, bool max
   return {x, rig.Output(size), maximum ? rig.Output(size) : kNone, kNone, images, window, maximum};
 }
 
-TEST(ConvolutionTest, MatchesTheDefinition) {
+void CheckForward(bool bfloat16) {
   for (int number = 0; const Case& c : Cases()) {
     SCOPED_TRACE(number++);
     Rig rig;
-    const Convolution op = MakeConvolution(rig, c, ActivationKind::kRelu);
+    const Convolution op = MakeConvolution(rig, c, ActivationKind::kRelu, bfloat16);
     const Values x = rig.Read(op.x), kernel = rig.Read(op.kernel), bias = rig.Read(op.bias);
     Values y(OutputSize(c.images, c.window, c.filters));
     ForEachTerm(c, [&](int64_t out, int64_t k, int64_t in) { y[out] += kernel[k] * x[in]; });
@@ -123,6 +144,29 @@ TEST(ConvolutionTest, MatchesTheDefinition) {
     rig.Run({Op(op)});
     rig.ExpectNear(op.y, y);
   }
+}
+
+TEST(ConvolutionTest, MatchesTheDefinition) { CheckForward(false); }
+TEST(ConvolutionTest, MatchesTheDefinitionInBfloat16) { CheckForward(true); }
+
+// Winograd's algorithm mixes the pixels of a tile, and a ReLU's slope depends on exact zeros.
+TEST(ConvolutionTest, BlankPatchesGiveExactZeros) {
+  Rig rig;
+  const Case c = {6, Slide({16, 16, 64, 0, 0, 3, 3}, true), 64};
+  Convolution op = MakeConvolution(rig, c, ActivationKind::kLinear);
+  Values x = rig.Read(op.x);
+  const auto column = [](size_t i) { return i / 64 % 16; };
+  for (size_t i = 0; i < x.size(); ++i) x[i] *= column(i) >= 7;
+  op.x = rig.Floats(x);
+  op.bias = kNone;
+  rig.Run({Op(op)});
+  const Values y = rig.Read(op.y);
+  int64_t blank = 0, noisy = 0;
+  for (size_t i = 0; i < y.size(); ++i) {
+    blank += column(i) < 6;
+    noisy += column(i) < 6 && y[i] != 0;
+  }
+  EXPECT_LT(noisy, blank / 1000);
 }
 
 TEST(ConvolutionTest, PoolsAsASeparatePoolDoes) {
@@ -160,22 +204,28 @@ Values PickGradients(Rig& rig, ConvolutionBackward& op) {
   return dense;
 }
 
-void CheckGradients(bool sparse) {
+void CheckGradients(bool sparse, bool bfloat16 = false) {
   for (int number = 0; const Case& c : Cases()) {
     SCOPED_TRACE(number++);
+    if (sparse && c.groups > 1) continue;
     Rig rig;
-    ConvolutionBackward op = {.x = rig.Random(InputSize(c.images, c.window)),
-                              .kernel = rig.Random(KernelSize(c)),
-                              .dy = rig.Random(OutputSize(c.images, c.window, c.filters)),
-                              .images = c.images,
-                              .window = c.window,
-                              .filters = c.filters,
-                              .accumulate = number % 2 == 0};
+    ConvolutionBackward op = {
+        .x = rig.Factors(InputSize(c.images, c.window), bfloat16),
+        .kernel = rig.Factors(KernelSize(c), bfloat16),
+        .dy = rig.Factors(OutputSize(c.images, c.window, c.filters), bfloat16),
+        .images = c.images,
+        .window = c.window,
+        .filters = c.filters,
+        .accumulate = number % 2 == 0,
+        .accumulate_dx = !sparse && (number % 2 == 0) == bfloat16,
+        .groups = c.groups,
+        .bfloat16 = bfloat16};
     const Values dy = sparse ? PickGradients(rig, op) : rig.Read(op.dy);
     const Values x = rig.Read(op.x), kernel = rig.Read(op.kernel);
-    const Offset dx_at = rig.Output(std::ssize(x));
+    const Offset dx_at = op.accumulate_dx ? rig.Random(std::ssize(x)) : rig.Output(std::ssize(x));
     const Offset dkernel_at = op.accumulate ? rig.Random(KernelSize(c)) : rig.Output(KernelSize(c));
-    Values dx(x.size()), dkernel = op.accumulate ? rig.Read(dkernel_at) : Values(kernel.size());
+    Values dx = op.accumulate_dx ? rig.Read(dx_at) : Values(x.size());
+    Values dkernel = op.accumulate ? rig.Read(dkernel_at) : Values(kernel.size());
     ForEachTerm(c, [&](int64_t out, int64_t k, int64_t in) {
       dx[in] += dy[out] * kernel[k];
       dkernel[k] += dy[out] * x[in];
@@ -191,6 +241,7 @@ void CheckGradients(bool sparse) {
 }
 
 TEST(ConvolutionTest, GradientsMatchTheDefinition) { CheckGradients(false); }
+TEST(ConvolutionTest, GradientsMatchTheDefinitionInBfloat16) { CheckGradients(false, true); }
 TEST(ConvolutionTest, SparseGradientsMatchTheDefinition) { CheckGradients(true); }
 
 TEST(PoolTest, MaximumAndItsGradientMatchTheDefinition) {

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "tests/trainer/cpu/rig.h"
+#include "worker/trainer/cpu/panel_product.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -17,6 +18,10 @@ void CheckGemm(Gemm op, int64_t gap) {
   op.ldc = op.n + gap;
   op.a = rig.Random((op.transpose_a ? op.k : op.m) * op.lda, -0.2, 0.2);
   op.b = rig.Random((op.transpose_b ? op.n : op.k) * op.ldb);
+  if (op.bfloat16) {
+    op.a = rig.Factors((op.transpose_a ? op.k : op.m) * op.lda, true);
+    op.b = rig.Factors((op.transpose_b ? op.n : op.k) * op.ldb, true);
+  }
   op.c = gap == 0 && !op.accumulate ? rig.Output(op.m * op.ldc) : rig.Random(op.m * op.ldc);
   const bool squashed = op.activation.kind == ActivationKind::kTanh;
   if (squashed) op.bias = rig.Random(op.n);
@@ -38,15 +43,43 @@ void CheckGemm(Gemm op, int64_t gap) {
 
 TEST(GemmTest, MatchesTheDefinition) {
   const std::array<int64_t, 3> shapes[] = {
-      {1, 1, 1},   {1, 64, 64},  {64, 64, 1},    {70, 1, 33},   {1, 3, 400},    {90, 5, 1},
-      {7, 19, 23}, {531, 21, 9}, {101, 128, 65}, {37, 300, 50}, {13, 20, 1001}, {67, 131, 700}};
+      {1, 1, 1},      {1, 64, 64},    {64, 64, 1},   {70, 1, 33},    {1, 3, 400},
+      {90, 5, 1},     {7, 19, 23},    {531, 21, 9},  {101, 128, 65}, {37, 300, 50},
+      {13, 20, 1001}, {67, 131, 700}, {900, 70, 31}, {20, 30, 9001}};
   for (const auto& [m, n, k] : shapes) {
     for (const int64_t gap : {0, 3}) {
       CheckGemm({.m = m, .n = n, .k = k, .activation = {ActivationKind::kTanh}}, gap);
       CheckGemm({.m = m, .n = n, .k = k, .transpose_a = true, .accumulate = gap == 0}, gap);
       CheckGemm({.m = m, .n = n, .k = k, .transpose_b = true, .accumulate = gap != 0}, gap);
+      CheckGemm({.m = m, .n = n, .k = k, .activation = {ActivationKind::kTanh}, .bfloat16 = true},
+                gap);
+      CheckGemm({.m = m,
+                 .n = n,
+                 .k = k,
+                 .transpose_a = gap == 0,
+                 .transpose_b = gap != 0,
+                 .bfloat16 = true},
+                gap);
     }
   }
+}
+
+TEST(GemmTest, RoundsToTheNearestBfloat16WhereTheCpuHasIt) {
+  Rig rig;
+  const double factor = 1 + 0x1p-8 + 0x1p-10, rounded = 1 + 0x1p-7;
+  Gemm op = {rig.Floats(Values(256, factor)),
+             rig.Floats(Values(256, 1)),
+             rig.Output(256),
+             kNone,
+             16,
+             16,
+             16,
+             16,
+             16,
+             16};
+  op.bfloat16 = true;
+  rig.Run({Op(op)});
+  EXPECT_EQ(rig.Read(op.c), Values(256, 16 * (cpu::MultipliesBfloat16() ? rounded : factor)));
 }
 
 TEST(GemmTest, TreatsDenormalNumbersAsZeroButLeavesTheCallerAlone) {

@@ -47,6 +47,13 @@ Offset Rig::Random(int64_t count, double low, double high) {
   return Floats(values);
 }
 
+Offset Rig::Factors(int64_t count, bool bfloat16) {
+  if (!bfloat16) return Random(count);
+  Values values(count);
+  for (double& value : values) value = static_cast<double>(random() % 257) / 128 - 1;
+  return Floats(values);
+}
+
 Offset Rig::Mask(int64_t count) {
   Values values(count);
   for (double& value : values) value = random() % 3 != 0;

@@ -18,6 +18,8 @@ class Rig {
   Offset Floats(const Values& values);
   Offset Integers(const std::vector<int32_t>& values);
   Offset Random(int64_t count, double low = -1, double high = 1);
+  // Random too. With `bfloat16` that type holds them exactly, so rounding changes nothing.
+  Offset Factors(int64_t count, bool bfloat16);
   Offset Mask(int64_t count);    // A third of it is 0.
   Offset Output(int64_t count);  // Full of NaN.
 

@@ -39,7 +39,12 @@ BlockedProduct::BlockedProduct(const Form& form, Builder& builder) : form_(form)
     shares *= 2;
   }
   shares_ = Split::Evenly(depth_.count(), DivideUp(depth_.count(), shares));
-  while (tiles() * shares_.count() < wanted) {
+  if (form.rows_together > 0) {
+    const int64_t most = std::min(kBlockRows, DivideUp(form.m, wanted));
+    rows_ = {form.m, std::max<int64_t>(most / form.rows_together, 1) * form.rows_together};
+    columns_ = {form.n, form.n};
+  }
+  while (form.rows_together == 0 && tiles() * shares_.count() < wanted) {
     const bool can_cut_columns = columns_.size > kPanelColumns;
     if (rows_.size > 48 && (rows_.size > 2 * columns_.size || !can_cut_columns)) {
       rows_ = cut_rows(DivideUp(rows_.size, 2));
@@ -161,7 +166,7 @@ void BlockedProduct::Run(const Frame& frame, const Operands& operands, Stored<fl
 void BlockedProduct::RunScattered(const Frame& frame, const Operands& operands,
                                   Writer write) const {
   ForEachTile(frame, operands, [&](const Block& tile, int64_t, int thread) {
-    const Rows<float> c = {frame.At(tile_, thread), SpreadStride(tile.columns.size())};
+    const Rows<float> c = {frame.At(tile_, thread), tile.columns.size()};
     RunTile(frame, thread, operands, tile, 0, c);
     write(tile, {c.data, c.stride});
   });

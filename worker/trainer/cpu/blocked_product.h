@@ -40,6 +40,8 @@ class BlockedProduct {
     // Whether each Reader needs its buffer.
     bool gathers_a = false, gathers_b = false;
     bool scatters_c = false;  // For RunScattered.
+    // If not 0, each block of c is a multiple of so many whole rows.
+    int64_t rows_together = 0;
   };
 
   // Says where a block lies, which may be in `buffer`, with rows a SpreadStride apart.
@@ -55,7 +57,7 @@ class BlockedProduct {
   BlockedProduct(const Form& form, Builder& builder);
 
   void Run(const Frame& frame, const Operands& operands, Stored<float> c) const;
-  // Hands each finished block to `write`, instead of storing it.
+  // Hands each finished block to `write`, with no gaps between its rows, instead of storing it.
   void RunScattered(const Frame& frame, const Operands& operands, Writer write) const;
 
  private:

@@ -1,8 +1,15 @@
 #include "worker/trainer/cpu/kernel.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace trainshed::trainer::cpu {
+
+Kernel InTurn(std::vector<Kernel> stages) {
+  return [stages = std::move(stages)](const Frame& frame) {
+    for (const Kernel& stage : stages) stage(frame);
+  };
+}
 
 Scratch Builder::Shared(int64_t words) {
   const Scratch scratch = {taken_bytes_, 0};

@@ -57,6 +57,9 @@ struct Frame {
 
 using Kernel = std::function<void(const Frame&)>;
 
+// Runs one after another.
+Kernel InTurn(std::vector<Kernel> stages);
+
 // Collects what one kernel needs.
 class Builder {
  public:

@@ -111,13 +111,15 @@ void MultiplyStrips(const PanelProduct& p) {
 // For a transposed operand, whose depth runs along the stored rows.
 void PackTransposedPanel(Rows<const float> from, int64_t depth, int64_t columns, bool bfloat16,
                          Rows<float> panel) {
-  if (columns < panel.stride) std::fill_n(panel.data, DepthWords(depth, bfloat16) * panel.stride, 0);
+  if (columns < panel.stride)
+    std::fill_n(panel.data, DepthWords(depth, bfloat16) * panel.stride, 0);
   if (!bfloat16) return TransposeBlock(from, panel, columns, depth);
   constexpr int64_t kWords = 256;
   alignas(64) float pairs[kLineFloats * kWords];
   for (int64_t c = 0; c < columns; c += kLineFloats) {
     for (int64_t k = 0; k < depth; k += 2 * kWords) {
-      const int64_t rows = std::min(kLineFloats, columns - c), run = std::min(2 * kWords, depth - k);
+      const int64_t rows = std::min(kLineFloats, columns - c),
+                    run = std::min(2 * kWords, depth - k);
       PairColumns({from[c] + k, from.stride}, {pairs, kWords}, rows, run);
       TransposeBlock({pairs, kWords}, {panel[k / 2] + c, panel.stride}, rows, DivideUp(run, 2));
     }
@@ -132,9 +134,11 @@ bool MultipliesBfloat16() {
   return has;
 }
 
+int64_t PanelWidth() { return int64_t{VectorLanes()} * PanelVectors(VectorLanes()); }
+
 void PackRight(Operand b, int64_t depth, int64_t columns, bool bfloat16, float* packed) {
   const int64_t lanes = VectorLanes(), words = DepthWords(depth, bfloat16);
-  const Split panels = {columns, lanes * PanelVectors(VectorLanes())};
+  const Split panels = {columns, PanelWidth()};
   // A few rows at a time go to all the panels, so that memory is read in order.
   const Split runs = {depth, b.transposed ? depth : 8};
   for (int64_t run = 0; run < runs.count(); ++run) {

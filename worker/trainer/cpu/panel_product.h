@@ -18,6 +18,8 @@ bool MultipliesBfloat16();
 
 // No panel is wider, so the packed columns from any multiple of this are a packed matrix too.
 constexpr int64_t kPanelColumns = 64;
+// The width of all panels but the last.
+int64_t PanelWidth();
 // A product works on so many rows at once, and a multiple of it wastes nothing.
 constexpr int64_t kStripRows = 6;
 
@@ -40,7 +42,8 @@ constexpr int64_t LeftWords(int64_t rows, int64_t depth, bool bfloat16) {
   return SpreadStride(rows) * SpreadStride(DepthWords(depth, bfloat16));
 }
 
-// Packs b[depth, columns] into RightWords.
+// Packs b[depth, columns] into RightWords. The panels lie one after another, each with its rows
+// together, and the last is only as wide as a whole number of vectors must be.
 void PackRight(Operand b, int64_t depth, int64_t columns, bool bfloat16, float* packed);
 
 // Copies a[rows, depth] into LeftWords. A product needs that under `bfloat16`. In float32 it only

@@ -18,6 +18,22 @@ inline int ColumnsRead(const Window& w) {
   return (w.out_width - 1) * w.stride_w + (w.window_w - 1) * w.dilation_w + 1;
 }
 
+// The window of the convolution that turns dy into dx, with the kernel's taps in reverse. It needs
+// dy's pixels spread out by the stride. Its padding may be negative.
+inline Window Mirrored(const Window& w, int32_t filters) {
+  return {.height = w.out_height,
+          .width = w.out_width,
+          .channels = filters,
+          .out_height = w.height,
+          .out_width = w.width,
+          .window_h = w.window_h,
+          .window_w = w.window_w,
+          .dilation_h = w.dilation_h,
+          .dilation_w = w.dilation_w,
+          .pad_top = (w.window_h - 1) * w.dilation_h - w.pad_top,
+          .pad_left = (w.window_w - 1) * w.dilation_w - w.pad_left};
+}
+
 // The same convolution, in the form that runs best. One whose window is as wide as the image slides
 // along a sequence, each of whose pixels is a row of the image.
 inline Window Simplified(const Window& w) {
