@@ -1,6 +1,7 @@
 #include "worker/trainer/engine/plan.h"
 
 #include <algorithm>
+#include <optional>
 #include <utility>
 #include <variant>
 
@@ -8,6 +9,7 @@
 #include "base/status_macros.h"
 #include "worker/trainer/engine/compiler.h"
 #include "worker/trainer/engine/layout.h"
+#include "worker/trainer/engine/recomputation.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -37,12 +39,17 @@ absl::StatusOr<int64_t> LargestBatch(const Workload& workload) {
   return largest;
 }
 
-std::vector<std::string> CaveatsOf(const Model& model, const Layout& layout) {
+const Node* FirstBatchNormalization(const Model& model) {
   const auto found = std::ranges::find_if(model.nodes, [](const Node& node) {
     const auto* normalize = std::get_if<layer::Normalize>(&node.layer);
     return normalize != nullptr && normalize->kind == NormKind::kBatch;
   });
-  if (!layout.split || found == model.nodes.end()) return {};
+  return found == model.nodes.end() ? nullptr : &*found;
+}
+
+std::vector<std::string> CaveatsOf(const Model& model, const Layout& layout) {
+  const Node* found = FirstBatchNormalization(model);
+  if (!layout.split || found == nullptr) return {};
   return {absl::StrCat("BatchNormalization (", found->name,
                        ") takes its statistics from each micro-batch of ", layout.micro_batch,
                        ", so the result differs from that of whole batches")};
@@ -50,24 +57,17 @@ std::vector<std::string> CaveatsOf(const Model& model, const Layout& layout) {
 
 int64_t DivideUp(int64_t count, int64_t divisor) { return (count + divisor - 1) / divisor; }
 
-}  // namespace
-
-Workload WorkloadOf(int64_t batch_size, int64_t examples, int64_t validation_examples) {
-  return {BatchesOf(batch_size, examples), BatchesOf(batch_size, validation_examples)};
-}
-
-absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload,
-                                    const BackendCosts& costs, int64_t micro_batch) {
-  ASSIGN_OR_RETURN(const int64_t batch, LargestBatch(workload));
-  if (micro_batch < 1) return absl::InvalidArgumentError("a micro-batch needs an example");
-  const Layout layout = LayOut(model, workload, std::min(micro_batch, batch));
+Plan PlanLayout(const Model& model, const Workload& workload, const BackendCosts& costs,
+                const Layout& layout, RecomputingPass pass) {
   Plan plan{.workload = workload,
             .micro_batch = layout.micro_batch,
             .slot = layout.slot_bytes,
-            .caveats = CaveatsOf(model, layout)};
+            .caveats = CaveatsOf(model, layout),
+            .recomputation = std::move(pass.recomputation),
+            .repeated_work = pass.repeated_work};
   std::vector<Op> ops;
   for (const ProgramKey& key : ProgramsOf(workload, layout)) {
-    const Program program = Compile(model, layout, costs, key);
+    const Program program = Compile(model, layout, costs, key, plan.recomputation);
     plan.arena = std::max(plan.arena, program.arena_end);
     ops.insert(ops.end(), program.ops.begin(), program.ops.end());
   }
@@ -76,22 +76,101 @@ absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload
   return plan;
 }
 
+bool Recomputes(const Model& model, const Workload& workload) {
+  return NeedsWholeBatches(model) && !workload.training_batches.empty();
+}
+
+// Plans that keep the training batches as they are. Larger evaluation batches run in parts.
+class RecomputingPlans {
+ public:
+  RecomputingPlans(const Model& model, const Workload& workload, const BackendCosts& costs,
+                   int64_t micro_batch_limit)
+      : model_(model),
+        workload_(workload),
+        costs_(costs),
+        layout_(LayOut(model, workload,
+                       std::min(micro_batch_limit, std::ranges::max(workload.training_batches)))),
+        graph_(TracePass(model, layout_, costs, layout_.micro_batch)) {}
+
+  Plan Least() const { return Make(RecomputeMost(graph_)); }
+
+  // Starts from what `budget` leaves for the pass, given the rest of `whole`, and lowers that for
+  // as long as packing wastes too much.
+  std::optional<Plan> Within(Footprint budget, const Plan& whole) const {
+    Bytes limit = whole.arena - layout_.lasting_bytes - Excess(whole, budget);
+    for (int attempt = 0; attempt < 12; ++attempt) {
+      std::optional<RecomputingPass> pass = RecomputeWithin(graph_, limit);
+      if (!pass) break;
+      Plan plan = Make(*std::move(pass));
+      if (Fits(plan, budget)) return plan;
+      limit -= std::clamp(Excess(plan, budget), limit / 100, limit / 100 * (2 + attempt));
+    }
+    return std::nullopt;
+  }
+
+ private:
+  static Bytes Excess(const Plan& plan, Footprint budget) {
+    return std::max(plan.footprint.host - budget.host, plan.footprint.device - budget.device);
+  }
+
+  Plan Make(RecomputingPass pass) const {
+    return PlanLayout(model_, workload_, costs_, layout_, std::move(pass));
+  }
+
+  const Model& model_;
+  const Workload& workload_;
+  const BackendCosts& costs_;
+  const Layout layout_;
+  const PassGraph graph_;
+};
+
+}  // namespace
+
+Workload WorkloadOf(int64_t batch_size, int64_t examples, int64_t validation_examples) {
+  return {BatchesOf(batch_size, examples), BatchesOf(batch_size, validation_examples)};
+}
+
+bool NeedsWholeBatches(const Model& model) { return FirstBatchNormalization(model) != nullptr; }
+
+absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload,
+                                    const BackendCosts& costs, int64_t micro_batch) {
+  ASSIGN_OR_RETURN(const int64_t batch, LargestBatch(workload));
+  if (micro_batch < 1) return absl::InvalidArgumentError("a micro-batch needs an example");
+  return PlanLayout(model, workload, costs, LayOut(model, workload, std::min(micro_batch, batch)),
+                    {});
+}
+
+absl::StatusOr<Plan> PlanLeast(const Model& model, const Workload& workload,
+                               const BackendCosts& costs, int64_t micro_batch_limit) {
+  RETURN_IF_ERROR(LargestBatch(workload).status());
+  if (micro_batch_limit < 1 || !Recomputes(model, workload)) {
+    return PlanMicroBatch(model, workload, costs, std::min<int64_t>(micro_batch_limit, 1));
+  }
+  return RecomputingPlans(model, workload, costs, micro_batch_limit).Least();
+}
+
 absl::StatusOr<Plan> PlanWithin(const Model& model, const Workload& workload,
-                                const BackendCosts& costs, Footprint budget) {
-  ASSIGN_OR_RETURN(Plan whole, PlanMicroBatch(model, workload, costs, kWholeBatch));
+                                const BackendCosts& costs, Footprint budget,
+                                int64_t micro_batch_limit) {
+  ASSIGN_OR_RETURN(Plan whole, PlanMicroBatch(model, workload, costs, micro_batch_limit));
   if (Fits(whole, budget)) return whole;
-  ASSIGN_OR_RETURN(Plan best, PlanMicroBatch(model, workload, costs, 1));
+  const bool recomputes = Recomputes(model, workload);
+  if (recomputes) {
+    const RecomputingPlans plans(model, workload, costs, micro_batch_limit);
+    if (std::optional<Plan> plan = plans.Within(budget, whole)) return *std::move(plan);
+  }
+  ASSIGN_OR_RETURN(Plan best, PlanLeast(model, workload, costs, micro_batch_limit));
   if (!Fits(best, budget)) {
     const bool host = best.footprint.host > budget.host;
     return absl::ResourceExhaustedError(absl::StrCat(
-        "training on one example at a time needs ",
-        FormatSize(host ? best.footprint.host : best.footprint.device), " of ",
+        "training needs ", FormatSize(host ? best.footprint.host : best.footprint.device), " of ",
         host ? "memory" : "GPU memory", ", and only ",
         FormatSize(std::max<Bytes>(0, host ? budget.host : budget.device)), " is available"));
   }
+  if (recomputes) return best;
   // Searches on the number of micro-batches, so that they come out even.
-  const int64_t batch = whole.micro_batch;
-  int64_t too_few = 1, enough = batch;
+  ASSIGN_OR_RETURN(const int64_t batch, LargestBatch(workload));
+  int64_t too_few = DivideUp(batch, whole.micro_batch) - 1, enough = batch;
   while (enough - too_few > 1) {
     const int64_t parts = (too_few + enough) / 2;
     ASSIGN_OR_RETURN(Plan plan, PlanMicroBatch(model, workload, costs, DivideUp(batch, parts)));

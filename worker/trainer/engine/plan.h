@@ -21,6 +21,13 @@ struct Workload {
 // The batches of `examples` and `validation_examples`, of which either may be 0.
 Workload WorkloadOf(int64_t batch_size, int64_t examples, int64_t validation_examples);
 
+// Nodes of the forward pass that are run again, each just before a step of the pass (see
+// pass_graph.h), so that what they made need not be kept until then.
+struct Repetition {
+  int step = 0, node = 0;
+};
+using Recomputation = std::vector<Repetition>;
+
 struct Plan {
   Workload workload;
   int64_t micro_batch = 0;  // The most examples that are staged and run at once.
@@ -29,21 +36,35 @@ struct Plan {
   Footprint footprint;      // The backend's in all. The rest of the process is the caller's to add.
   // What the user should be told: how this plan's result differs from that of whole batches.
   std::vector<std::string> caveats;
+  Recomputation recomputation;
+  double repeated_work = 0;  // What that costs, as a multiple of the forward pass.
 };
+
+// Whether a training example's result depends on the rest of its batch, as with BatchNormalization.
+// Such a model is not split to save memory: it recomputes, which changes no bit of the result.
+bool NeedsWholeBatches(const Model& model);
 
 inline bool Fits(const Plan& plan, Footprint budget) {
   return plan.footprint.host <= budget.host && plan.footprint.device <= budget.device;
 }
 
-// A micro-batch of 1 gives the least memory, and one of kWholeBatch the preferred amount.
+// The quickest plan for this size of micro-batch. kWholeBatch gives the preferred amount of memory.
 constexpr int64_t kWholeBatch = std::numeric_limits<int64_t>::max();
 absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload,
                                     const BackendCosts& costs, int64_t micro_batch);
 
-// The plan with the fewest micro-batches whose footprint is within `budget` on both sides. If one
-// example does not fit, fails with ResourceExhausted and says how much it needs.
+// In both of these, `micro_batch_limit` is the most examples that may run at once. It is all that
+// can split the batches of a model that needs them whole.
+
+// The plan that takes the least memory: one example at a time, or the most recomputation.
+absl::StatusOr<Plan> PlanLeast(const Model& model, const Workload& workload,
+                               const BackendCosts& costs, int64_t micro_batch_limit = kWholeBatch);
+
+// The plan with the fewest micro-batches, or the least recomputation, whose footprint is within
+// `budget` on both sides. If PlanLeast's is not, fails with ResourceExhausted and says what it is.
 constexpr Bytes kUnlimited = std::numeric_limits<Bytes>::max();
 absl::StatusOr<Plan> PlanWithin(const Model& model, const Workload& workload,
-                                const BackendCosts& costs, Footprint budget);
+                                const BackendCosts& costs, Footprint budget,
+                                int64_t micro_batch_limit = kWholeBatch);
 
 }  // namespace trainshed::trainer

@@ -9,63 +9,77 @@ Program ProgramBuilder::Build(const BackendCosts& costs, Offset start,
                               absl::FunctionRef<void(ProgramBuilder&)> emit) {
   ProgramBuilder builder(costs);
   emit(builder);
-  const Offset end = builder.Pack(start);
+  const Offset end = Pack(builder.blocks_, start);
   builder.placed_ = true;
-  builder.next_buffer_ = 0;
+  builder.next_block_ = builder.next_buffer_ = 0;
   builder.ops_.clear();
   emit(builder);
   return {std::move(builder.ops_), end};
 }
 
-Ref ProgramBuilder::Reserve(Bytes size) {
-  if (!placed_) buffers_.push_back({.size = size});
+Recording ProgramBuilder::Record(const BackendCosts& costs,
+                                 absl::FunctionRef<void(ProgramBuilder&)> emit) {
+  std::vector<std::vector<int>> uses(1);
+  ProgramBuilder builder(costs);
+  builder.recorded_uses_ = &uses;
+  emit(builder);
+  Recording recording;
+  recording.operations.reserve(builder.ops_.size());
+  for (size_t i = 0; i < builder.ops_.size(); ++i) {
+    recording.operations.push_back({builder.ops_[i], std::move(uses[i])});
+  }
+  recording.buffers.reserve(builder.block_of_buffer_.size());
+  for (const int block : builder.block_of_buffer_) {
+    recording.buffers.push_back(builder.blocks_[block]);
+  }
+  return recording;
+}
+
+int ProgramBuilder::NewBlock(Bytes size) {
+  if (!placed_) blocks_.push_back({.size = size});
+  return next_block_++;
+}
+
+Ref ProgramBuilder::NewBuffer(int64_t floats) {
+  if (next_buffer_ == std::ssize(block_of_buffer_)) block_of_buffer_.emplace_back();
+  block_of_buffer_[next_buffer_] = NewBlock(Words(floats));
   return {0, next_buffer_++};
+}
+
+Offset ProgramBuilder::UseBlock(int block) {
+  Block& used = blocks_[block];
+  if (used.first_use < 0) used.first_use = operation_count();
+  used.last_use = std::max(used.last_use, operation_count());
+  next_blocks_.push_back(block);
+  return used.place;
 }
 
 Offset ProgramBuilder::Use(Ref ref) {
   if (ref.buffer < 0) return ref.offset;
-  Buffer& buffer = buffers_[ref.buffer];
-  const auto now = static_cast<int>(ops_.size());
-  if (buffer.first_use < 0) buffer.first_use = now;
-  buffer.last_use = std::max(buffer.last_use, now);
-  return buffer.place + ref.offset;
+  if (recorded_uses_ != nullptr) recorded_uses_->back().push_back(ref.buffer);
+  return UseBlock(block_of_buffer_[ref.buffer]) + ref.offset;
 }
 
 void ProgramBuilder::Add(Op op) {
-  const Ref workspace = Reserve(placed_ ? 0 : costs_.WorkspaceBytes(op));
-  op.workspace_bytes = buffers_[workspace.buffer].size;
-  if (op.workspace_bytes > 0) op.workspace = Use(workspace);
+  const int workspace = NewBlock(placed_ ? 0 : costs_.WorkspaceBytes(op));
+  op.workspace_bytes = blocks_[workspace].size;
+  if (op.workspace_bytes > 0) op.workspace = UseBlock(workspace);
   ops_.push_back(op);
+  last_blocks_.swap(next_blocks_);
+  next_blocks_.clear();
+  holding_ = false;
+  if (recorded_uses_ != nullptr) recorded_uses_->emplace_back();
 }
 
 void ProgramBuilder::HoldThroughNext() {
-  const auto next = static_cast<int>(ops_.size());
-  for (Buffer& buffer : buffers_) {
-    if (buffer.last_use == next - 1) buffer.last_use = next;
-  }
+  for (const int block : last_blocks_) UseBlock(block);
+  holding_ = true;
 }
 
-// The largest go first, each in the lowest gap among those that are alive with it.
-Offset ProgramBuilder::Pack(Offset start) {
-  std::vector<Buffer*> waiting;
-  for (Buffer& buffer : buffers_) {
-    if (buffer.first_use >= 0) waiting.push_back(&buffer);
-  }
-  std::ranges::stable_sort(waiting, std::ranges::greater(), &Buffer::size);
-
-  std::vector<const Buffer*> by_place;
-  Offset end = start;
-  for (Buffer* buffer : waiting) {
-    buffer->place = start;
-    for (const Buffer* other : by_place) {
-      if (other->last_use < buffer->first_use || buffer->last_use < other->first_use) continue;
-      if (buffer->place + buffer->size <= other->place) break;
-      buffer->place = std::max(buffer->place, other->place + Aligned(other->size));
-    }
-    by_place.insert(std::ranges::upper_bound(by_place, buffer->place, {}, &Buffer::place), buffer);
-    end = std::max(end, buffer->place + Aligned(buffer->size));
-  }
-  return end;
+void ProgramBuilder::Repeat(int first_buffer, absl::FunctionRef<void()> emit) {
+  const int resume_at = std::exchange(next_buffer_, first_buffer);
+  emit();
+  next_buffer_ = resume_at;
 }
 
 }  // namespace trainshed::trainer

@@ -27,6 +27,7 @@ Ref Tape::NewGradient(TensorId id) {
 void Tape::AddGradient(TensorId id, Ref gradient) {
   if (!WantsGradient(id)) return;
   if (!gradients_[id]) {
+    if (gradient.buffer >= 0) gradient_buffers_.push_back(gradient.buffer);
     gradients_[id] = gradient;
     return;
   }
@@ -46,13 +47,20 @@ int64_t Tape::ClaimLookups(VariableId id, int64_t lookups) {
 }
 
 void Tape::OnBackward(const Node& node, std::function<void(Ref)> backward) {
-  steps_.push_back({node.output, std::move(backward)});
+  if (!repeating_) steps_.push_back({node.output, std::move(backward)});
 }
 
-void Tape::RunBackward() {
+void Tape::RunBackward(absl::FunctionRef<void()> before_step) {
   for (auto step = steps_.rbegin(); step != steps_.rend(); ++step) {
+    before_step();
     if (const Ref gradient = gradients_[step->output]) step->backward(gradient);
   }
+}
+
+void Tape::Repeat(absl::FunctionRef<void()> lower) {
+  repeating_ = true;
+  lower();
+  repeating_ = false;
 }
 
 }  // namespace trainshed::trainer

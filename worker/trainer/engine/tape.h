@@ -6,6 +6,7 @@
 #include <functional>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "worker/trainer/engine/fusion.h"
 #include "worker/trainer/engine/layout.h"
 #include "worker/trainer/engine/program_builder.h"
@@ -46,7 +47,9 @@ class Tape {
   // A buffer for the tensor's gradient if it wants one, and otherwise nowhere.
   Ref NewGradient(TensorId id);
   // Makes `place` the first buffer that NewGradient gives for the tensor, which may save a copy.
-  void OfferGradient(TensorId id, Ref place) { offers_[id] = place; }
+  void OfferGradient(TensorId id, Ref place) {
+    if (!repeating_) offers_[id] = place;
+  }
   // Adds to a tensor's gradient, if it wants one. The caller gives up `gradient`.
   void AddGradient(TensorId id, Ref gradient);
   // What has been added so far, or nowhere. The caller may add to it in place.
@@ -64,7 +67,13 @@ class Tape {
   // Has `backward` called with the gradient of the node's output, which it may overwrite, once
   // that is complete; or never, if it has none.
   void OnBackward(const Node& node, std::function<void(Ref)> backward);
-  void RunBackward();
+  // Calls `before_step` ahead of each function that OnBackward was given, called or not.
+  void RunBackward(absl::FunctionRef<void()> before_step);
+
+  // Calls `lower` with repeating() set. The backward steps of the first lowering stay in force.
+  void Repeat(absl::FunctionRef<void()> lower);
+  // The buffers that have held gradients.
+  const std::vector<int>& gradient_buffers() const { return gradient_buffers_; }
 
  private:
   struct Step {
@@ -80,6 +89,7 @@ class Tape {
   std::vector<Ref> values_, gradients_, offers_;
   std::vector<int64_t> claims_;  // By variable.
   std::vector<Step> steps_;
+  std::vector<int> gradient_buffers_;
   bool repeating_ = false;
 };
 

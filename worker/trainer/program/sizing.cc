@@ -29,8 +29,6 @@ constexpr Bytes kSanitizerMemory = 0;
 constexpr int64_t kBytesForConfigByte = 24;
 // A number in the history, with its copies while that is saved.
 constexpr Bytes kHistoryNumberMemory = 320;
-// Statistics of fewer examples than this are too noisy to normalize by.
-constexpr int64_t kSoundMicroBatch = 16;
 
 // Code is usually file cache, and free. Installed on tmpfs it is shared memory, which counts.
 Bytes CodeOnTmpfs() {
@@ -65,17 +63,14 @@ Workload WorkloadOf(const Task& task) {
                              task.validation.examples);
 }
 
-absl::StatusOr<Plan> PlanProcess(const Task& task, const Settings& settings,
-                                 const BackendCosts& costs, int64_t micro_batch) {
-  ASSIGN_OR_RETURN(Plan plan, PlanMicroBatch(task.model, WorkloadOf(task), costs, micro_batch));
-  plan.footprint.host += MemoryAroundEngine(task, settings);
-  return plan;
-}
-
-absl::Status TooSmall(std::string_view memory, Bytes needed, Bytes budget, Cause cause) {
+absl::Status TooSmall(const Task& task, std::string_view memory, Bytes needed, Bytes budget,
+                      Cause cause) {
+  const std::string_view least = NeedsWholeBatches(task.model)
+                                     ? "even with recomputation, a batch for BatchNormalization"
+                                     : "one example at a time";
   return WithCause(absl::ResourceExhaustedError(
-                       absl::StrCat("one example at a time needs ", FormatSize(needed), " of ",
-                                    memory, " memory, and the budget is ", FormatSize(budget))),
+                       absl::StrCat(least, " needs ", FormatSize(needed), " of ", memory,
+                                    " memory, and the budget is ", FormatSize(budget))),
                    cause);
 }
 
@@ -83,43 +78,44 @@ absl::Status TooSmall(std::string_view memory, Bytes needed, Bytes budget, Cause
 
 absl::StatusOr<Plan> FitToBudget(const Task& task, const Settings& settings,
                                  const BackendCosts& costs, int64_t micro_batch_limit) {
+  // Only the user may split such a model's batches, and not the budget of an earlier run.
+  if (NeedsWholeBatches(task.model)) micro_batch_limit = settings.micro_batch_limit;
   const Footprint budget = settings.budget;
-  ASSIGN_OR_RETURN(Plan plan, PlanProcess(task, settings, costs, micro_batch_limit));
-  if (Fits(plan, budget)) return plan;
-
   const Bytes around = MemoryAroundEngine(task, settings);
-  absl::StatusOr<Plan> split =
-      PlanWithin(task.model, WorkloadOf(task), costs, {budget.host - around, budget.device});
-  if (split.ok() && split->micro_batch <= micro_batch_limit) {
-    split->footprint.host += around;
-    return split;
+  absl::StatusOr<Plan> plan = PlanWithin(task.model, WorkloadOf(task), costs,
+                                         {budget.host - around, budget.device}, micro_batch_limit);
+  if (absl::IsResourceExhausted(plan.status())) {
+    plan = PlanLeast(task.model, WorkloadOf(task), costs, micro_batch_limit);
   }
-  ASSIGN_OR_RETURN(plan, PlanProcess(task, settings, costs, 1));
-  if (Fits(plan, budget)) return plan;
-  return plan.footprint.device > budget.device
-             ? TooSmall("GPU", plan.footprint.device, budget.device, Cause::kDeviceOom)
-             : TooSmall("host", plan.footprint.host, budget.host, Cause::kHostOom);
+  RETURN_IF_ERROR(plan.status());
+  plan->footprint.host += around;
+  if (Fits(*plan, budget)) return plan;
+  return plan->footprint.device > budget.device
+             ? TooSmall(task, "GPU", plan->footprint.device, budget.device, Cause::kDeviceOom)
+             : TooSmall(task, "host", plan->footprint.host, budget.host, Cause::kHostOom);
 }
 
 absl::StatusOr<std::string> DescribeNeeds(const Task& task, const Settings& settings) {
+  const Bytes around = MemoryAroundEngine(task, settings);
+  const bool whole_batches = NeedsWholeBatches(task.model);
   std::vector<std::string> entries;
   for (const std::string& device : InstalledDevices()) {
     ASSIGN_OR_RETURN(const std::unique_ptr<Backend> backend, MakeBackend(device));
-    const auto plan = [&](int64_t micro_batch) {
-      return PlanProcess(task, settings, backend->costs(),
-                         std::min(micro_batch, settings.micro_batch_limit));
-    };
+    ASSIGN_OR_RETURN(
+        const Plan whole,
+        PlanMicroBatch(task.model, WorkloadOf(task), backend->costs(), settings.micro_batch_limit));
+    ASSIGN_OR_RETURN(Plan least, PlanLeast(task.model, WorkloadOf(task), backend->costs(),
+                                           settings.micro_batch_limit));
     const auto size = [&](const Plan& of) {
-      return device == "cpu" ? of.footprint.host : of.footprint.device;
+      return device == "cpu" ? of.footprint.host + around : of.footprint.device;
     };
-    ASSIGN_OR_RETURN(const Plan single, plan(1));
-    ASSIGN_OR_RETURN(const Plan sound, single.caveats.empty() ? single : plan(kSoundMicroBatch));
-    ASSIGN_OR_RETURN(const Plan whole, plan(kWholeBatch));
     // Splitting costs memory of its own, so a small batch may be cheapest whole.
-    entries.push_back(absl::StrFormat(
-        R"("%s": {"least": %d, "minimum": %d, "preferred": %d, "least_host": %d})", device,
-        std::min(size(single), size(whole)), std::min(size(sound), size(whole)), size(whole),
-        std::min(single.footprint.host, whole.footprint.host)));
+    if (size(whole) <= size(least)) least = whole;
+    entries.push_back(
+        absl::StrFormat(R"("%s": {"least": %d, "minimum": %d, "preferred": %d, "least_host": %d, )"
+                        R"("whole_batches": %v})",
+                        device, size(least), size(whole_batches ? whole : least), size(whole),
+                        least.footprint.host + around, whole_batches));
   }
   return absl::StrCat("{", absl::StrJoin(entries, ", "), "}\n");
 }
