@@ -1,8 +1,9 @@
-// The kernels of batch and layer normalization.
+// The kernels of layer normalization.
 
 #include <algorithm>
 #include <cmath>
 
+#include "worker/trainer/cpu/batch_normalize.h"
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/kernel.h"
 #include "worker/trainer/cpu/vectorized.h"
@@ -55,11 +56,6 @@ const float* OrFilled(const float* operand, float* spare, int64_t count, float v
   return spare;
 }
 
-float BatchDivisor(const float* mask, int64_t rows) {
-  if (mask == nullptr) return static_cast<float>(rows);
-  return static_cast<float>(rows - std::count(mask, mask + rows, 0.0f)) + 1e-7f;
-}
-
 void NormalizeLayers(const Frame& frame, const Normalize& op, const float* gamma,
                      const float* beta) {
   const Rows<const float> x = {frame.At(op.x), op.columns};
@@ -80,58 +76,7 @@ void NormalizeLayers(const Frame& frame, const Normalize& op, const float* gamma
   });
 }
 
-// Writes the means and variances, and moves the moving ones.
-void MeasureBatch(const Frame& frame, const Normalize& op, const ColumnTotals& totals, float* mean,
-                  float* variance) {
-  const Rows<const float> x = {frame.At(op.x), op.columns};
-  const float* mask = frame.At(op.mask);
-  const float divisor = BatchDivisor(mask, op.rows);
-  const int64_t columns = op.columns;
-  totals.Sum(frame, mean, [=](int64_t r, float* sums) {
-    if (mask != nullptr && mask[r] == 0) return;
-#pragma omp simd
-    for (int64_t c = 0; c < columns; ++c) sums[c] += x[r][c];
-  });
-  for (int64_t c = 0; c < columns; ++c) mean[c] /= divisor;
-  totals.Sum(frame, variance, [=](int64_t r, float* sums) {
-    if (mask != nullptr && mask[r] == 0) return;
-#pragma omp simd
-    for (int64_t c = 0; c < columns; ++c) sums[c] += (x[r][c] - mean[c]) * (x[r][c] - mean[c]);
-  });
-  float* moving_mean = frame.At(op.moving_mean);
-  float* moving_variance = frame.At(op.moving_variance);
-  for (int64_t c = 0; c < columns; ++c) {
-    variance[c] /= divisor;
-    if (moving_mean == nullptr) continue;
-    moving_mean[c] = moving_mean[c] * op.momentum + mean[c] * (1 - op.momentum);
-    moving_variance[c] = moving_variance[c] * op.momentum + variance[c] * (1 - op.momentum);
-  }
-}
-
-void NormalizeColumns(const Frame& frame, const Normalize& op, const ColumnTotals& totals,
-                      const float* gamma, const float* beta) {
-  const int64_t columns = op.columns;
-  float* mean = frame.At(op.statistics);
-  float* scale = mean + columns;
-  if (op.kind == NormKind::kBatch) {
-    MeasureBatch(frame, op, totals, mean, scale);
-  } else {
-    std::copy_n(frame.At(op.moving_mean), columns, mean);
-    std::copy_n(frame.At(op.moving_variance), columns, scale);
-  }
-  for (int64_t c = 0; c < columns; ++c) scale[c] = 1 / sqrtf(scale[c] + op.epsilon);
-  const Rows<const float> x = {frame.At(op.x), columns};
-  const Rows<float> y = {frame.At(op.y), columns};
-  ForEachRow(frame, op, [=](int64_t r) {
-#pragma omp simd
-    for (int64_t c = 0; c < columns; ++c) {
-      y[r][c] = (x[r][c] - mean[c]) * scale[c] * gamma[c] + beta[c];
-    }
-  });
-}
-
-// The next two write dx, and `sums`: each column's sum of dy, and then each one's sum of dy * n.
-
+// Writes dx, and `sums`: each column's sum of dy, and then each one's sum of dy * n.
 void LayersBackward(const Frame& frame, const NormalizeBackward& op, const ColumnTotals& totals,
                     const float* gamma, float* sums) {
   const int64_t columns = op.normalize.columns;
@@ -160,63 +105,27 @@ void LayersBackward(const Frame& frame, const NormalizeBackward& op, const Colum
   });
 }
 
-void ColumnsBackward(const Frame& frame, const NormalizeBackward& op, const ColumnTotals& totals,
-                     const float* gamma, float* sums) {
-  const int64_t columns = op.normalize.columns;
-  const Rows<const float> x = {frame.At(op.normalize.x), columns}, dy = {frame.At(op.dy), columns};
-  const float* mean = frame.At(op.normalize.statistics);
-  const float* scale = mean + columns;
-  totals.Sum(frame, sums, [=](int64_t r, float* partial) {
-#pragma omp simd
-    for (int64_t c = 0; c < columns; ++c) {
-      partial[c] += dy[r][c];
-      partial[columns + c] += dy[r][c] * (x[r][c] - mean[c]) * scale[c];
-    }
-  });
-  if (op.dx == kNone) return;
-  const Rows<float> dx = {frame.At(op.dx), columns};
-  const float* mask = frame.At(op.normalize.mask);
-  const float batch_share =
-      op.normalize.kind == NormKind::kFrozen ? 0 : 1 / BatchDivisor(mask, op.normalize.rows);
-  ForEachRow(frame, op.normalize, [=](int64_t r) {
-    const float share = mask == nullptr ? batch_share : batch_share * mask[r];
-#pragma omp simd
-    for (int64_t c = 0; c < columns; ++c) {
-      const float normal = (x[r][c] - mean[c]) * scale[c];
-      dx[r][c] = (dy[r][c] - (sums[c] + normal * sums[columns + c]) * share) * gamma[c] * scale[c];
-    }
-  });
-}
-
 }  // namespace
 
 Kernel Build(const Normalize& op, Builder& builder) {
-  const ColumnTotals totals(op.rows, op.columns, op.kind == NormKind::kBatch ? op.columns : 0,
-                            builder);
+  if (op.kind != NormKind::kLayer) return BuildByColumns(op, builder);
   const Scratch ones = builder.Shared(op.columns), zeros = builder.Shared(op.columns);
   return [=](const Frame& frame) {
     const float* gamma = OrFilled(frame.At(op.gamma), frame.At(ones), op.columns, 1);
     const float* beta = OrFilled(frame.At(op.beta), frame.At(zeros), op.columns, 0);
-    if (op.kind == NormKind::kLayer) {
-      NormalizeLayers(frame, op, gamma, beta);
-    } else {
-      NormalizeColumns(frame, op, totals, gamma, beta);
-    }
+    NormalizeLayers(frame, op, gamma, beta);
   };
 }
 
 Kernel Build(const NormalizeBackward& op, Builder& builder) {
+  if (op.normalize.kind != NormKind::kLayer) return BuildByColumns(op, builder);
   const int64_t columns = op.normalize.columns;
   const ColumnTotals totals(op.normalize.rows, columns, 2 * columns, builder);
   const Scratch ones = builder.Shared(columns), both = builder.Shared(2 * columns);
   return [=](const Frame& frame) {
     const float* gamma = OrFilled(frame.At(op.normalize.gamma), frame.At(ones), columns, 1);
     float* sums = frame.At(both);
-    if (op.normalize.kind == NormKind::kLayer) {
-      LayersBackward(frame, op, totals, gamma, sums);
-    } else {
-      ColumnsBackward(frame, op, totals, gamma, sums);
-    }
+    LayersBackward(frame, op, totals, gamma, sums);
     if (op.dbeta != kNone) SumRows({sums, 0}, frame.At(op.dbeta), 1, columns, op.accumulate);
     if (op.dgamma != kNone) {
       SumRows({sums + columns, 0}, frame.At(op.dgamma), 1, columns, op.accumulate);

@@ -55,7 +55,7 @@ const Node* Fusion::EpilogueOf(const Node& node) const {
 }
 
 bool Fusion::IsEpilogue(const Node& node) const {
-  const Node* producer = producers_[node.inputs[0]];
+  const Node* producer = node.inputs.empty() ? nullptr : producers_[node.inputs[0]];
   return producer != nullptr && EpilogueOf(*producer) == &node;
 }
 
@@ -70,19 +70,18 @@ bool Fusion::OnlyPooled(const Node& convolution) const {
 bool Fusion::IsSpare(TensorId tensor) const {
   const Node* producer = producers_[tensor];
   const Node* reader = SoleReader(tensor);
+  const auto* normalize = As<layer::Normalize>(producer);
   return reader != nullptr && reader != head_ &&
          (As<layer::Dense>(producer) != nullptr || As<layer::Convolution>(producer) != nullptr ||
-          As<layer::Normalize>(producer) != nullptr || As<layer::Sum>(producer) != nullptr);
+          (normalize != nullptr && normalize->activation.kind == ActivationKind::kLinear) ||
+          As<layer::Sum>(producer) != nullptr);
 }
 
-bool Fusion::IsPrivate(TensorId tensor) const {
-  const Node* reader = SoleReader(tensor);
-  if (As<layer::Pool>(reader) != nullptr) {
-    const BeforePool before = Before(*reader);
-    return before.activate != nullptr || before.convolution != nullptr;
-  }
-  return IsSpare(tensor) &&
-         (As<layer::Activate>(reader) != nullptr || As<layer::Sum>(reader) != nullptr);
+bool Fusion::CancelsBias(const Node& node) const {
+  const Node* reader = SoleReader(node.output);
+  const auto* normalize = As<layer::Normalize>(reader);
+  return normalize != nullptr && normalize->kind == NormKind::kBatch && reader->mask == kAbsent &&
+         reader->inputs[0] == node.output;
 }
 
 Fusion::BeforePool Fusion::Before(const Node& pool) const {

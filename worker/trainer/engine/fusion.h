@@ -27,9 +27,9 @@ class Fusion {
   // and it shares its buffer with no tensor that is still needed.
   bool IsSpare(TensorId tensor) const;
 
-  // Whether the tensor has no lasting value of its own, since its producer and its reader are
-  // lowered as one or share a buffer. Those two must then be lowered together each time.
-  bool IsPrivate(TensorId tensor) const;
+  // Whether all that reads the node's result takes the batch's mean away, and the node's bias with
+  // it.
+  bool CancelsBias(const Node& node) const;
 
   // What comes before a max pool and feeds nothing else. Only the pixels that the pool picked have
   // a gradient, so these do their backward work on its output, which is smaller.

@@ -21,17 +21,18 @@ void ConvolveBackward(Tape& tape, const Node& node, Ref dy, Ref positions, int32
   ProgramBuilder& b = tape.builder();
   const Tape::WeightGradient dkernel =
       tape.ClaimGradient(std::get<layer::Convolution>(node.layer).kernel);
-  const Ref dx = tape.NewGradient(node.inputs[0]);
+  const InputGradient dx(tape, node.inputs[0], /*may_accumulate=*/!positions);
   ConvolutionBackward op = DescribeBackward(tape, node);
-  op.x = b.Use(tape.Value(node.inputs[0]));
+  if (dkernel.at != kNone) op.x = b.Use(tape.Value(node.inputs[0]));
   op.dy = b.Use(dy);
-  op.dx = b.Use(dx);
+  op.dx = b.Use(dx.at);
+  op.accumulate_dx = dx.accumulate;
   op.dkernel = dkernel.at;
   op.positions = b.Use(positions);
   op.picks = picks;
   op.accumulate = dkernel.accumulate;
-  b.Emit(op);
-  tape.AddGradient(node.inputs[0], dx);
+  if (dkernel.at != kNone || dx.at) b.Emit(op);
+  dx.AddTo(tape);
 }
 
 bool PrefersSparse(const Tape& tape, const Node& node, int32_t picks) {
@@ -101,7 +102,7 @@ void Lower(Tape& tape, const Node& node, const layer::Convolution& convolution) 
                      .bfloat16 = node.bfloat16});
   if (only_pooled) b.HoldThroughNext();
   tape.OnBackward(node, [&tape, &node, bias = convolution.bias](Ref dy) {
-    AddBiasGradient(tape, bias, dy, tape.Rows(node.output), tape.Columns(node.output));
+    AddBiasGradient(tape, node, bias, dy);
     ConvolveBackward(tape, node, dy, {}, 0);
   });
 }

@@ -19,6 +19,17 @@ void AddBiasGradient(Tape& tape, VariableId bias, Ref dy, int64_t rows, int64_t 
                                 .accumulate = gradient.accumulate});
 }
 
+void AddBiasGradient(Tape& tape, const Node& node, VariableId bias, Ref dy) {
+  const int64_t columns = tape.Columns(node.output);
+  if (!tape.fusion().CancelsBias(node)) {
+    return AddBiasGradient(tape, bias, dy, tape.Rows(node.output), columns);
+  }
+  const Tape::WeightGradient gradient = tape.ClaimGradient(bias);
+  if (gradient.at == kNone || gradient.accumulate) return;
+  tape.builder().Emit(
+      Blend{.out = tape.builder().UseFlat({gradient.at}), .extents = {1, 1, columns}, .scale = 0});
+}
+
 void Lower(Tape& tape, const Node& node, const layer::Dense& dense) {
   ProgramBuilder& b = tape.builder();
   const TensorId x = node.inputs[0];
@@ -30,17 +41,17 @@ void Lower(Tape& tape, const Node& node, const layer::Dense& dense) {
               .m = rows, .n = units, .k = features, .lda = features, .ldb = units, .ldc = units,
               .activation = EpilogueOf(tape, node), .bfloat16 = node.bfloat16});
   tape.OnBackward(node, [=, &tape, &node, &b](Ref dy) {
-    AddBiasGradient(tape, dense.bias, dy, rows, units);
+    AddBiasGradient(tape, node, dense.bias, dy);
     if (const Tape::WeightGradient dkernel = tape.ClaimGradient(dense.kernel); dkernel.at != kNone) {
       b.Emit(Gemm{.a = b.Use(tape.Value(x)), .b = b.Use(dy), .c = dkernel.at,
                   .m = features, .n = units, .k = rows, .lda = features, .ldb = units, .ldc = units,
                   .transpose_a = true, .accumulate = dkernel.accumulate, .bfloat16 = node.bfloat16});
     }
-    if (const Ref dx = tape.NewGradient(x)) {
-      b.Emit(Gemm{.a = b.Use(dy), .b = kernel, .c = b.Use(dx),
+    if (const InputGradient dx(tape, x); dx.at) {
+      b.Emit(Gemm{.a = b.Use(dy), .b = kernel, .c = b.Use(dx.at),
                   .m = rows, .n = features, .k = units, .lda = units, .ldb = units, .ldc = features,
-                  .transpose_b = true, .bfloat16 = node.bfloat16});
-      tape.AddGradient(x, dx);
+                  .transpose_b = true, .accumulate = dx.accumulate, .bfloat16 = node.bfloat16});
+      dx.AddTo(tape);
     }
   });
   // clang-format on
@@ -68,20 +79,28 @@ void Lower(Tape& tape, const Node& node, const layer::Normalize& normalize) {
                      .rows = rows,
                      .columns = normalize.columns,
                      .epsilon = normalize.epsilon,
-                     .momentum = normalize.momentum};
+                     .momentum = normalize.momentum,
+                     .activation = normalize.activation};
   };
-  b.Emit(describe(tape.NewValue(node.output)));
-  tape.OnBackward(node, [=, &tape, &b](Ref dy) {
+  const TensorId residual = node.inputs.size() > 1 ? node.inputs[1] : kAbsent;
+  Normalize forward = describe(tape.NewValue(node.output));
+  forward.residual = b.Use(tape.Value(residual));
+  b.Emit(forward);
+  tape.OnBackward(node, [=, &tape, &node, &b](Ref dy) {
     const Tape::WeightGradient dgamma = tape.ClaimGradient(normalize.gamma);
     const Tape::WeightGradient dbeta = tape.ClaimGradient(normalize.beta);
-    const Ref dx = tape.NewGradient(x);
-    b.Emit(NormalizeBackward{.normalize = describe({}),
+    const bool in_place = kind != NormKind::kLayer && residual == kAbsent && tape.WantsGradient(x);
+    const bool reads_output =
+        residual != kAbsent && normalize.activation.kind != ActivationKind::kLinear;
+    const Ref dx = in_place ? dy : tape.NewGradient(x);
+    b.Emit(NormalizeBackward{.normalize = describe(reads_output ? tape.Value(node.output) : Ref{}),
                              .dy = b.Use(dy),
                              .dx = b.Use(dx),
                              .dgamma = dgamma.at,
                              .dbeta = dbeta.at,
                              .accumulate = dgamma.accumulate || dbeta.accumulate});
     tape.AddGradient(x, dx);
+    if (residual != kAbsent) tape.AddGradient(residual, dy);
   });
 }
 

@@ -26,11 +26,13 @@ struct Pool {
   Window window;
   bool maximum = false;
 };
+// A second input is added to the result, before the activation.
 struct Normalize {
   NormKind kind = NormKind::kLayer;  // While training.
   VariableId gamma = kAbsent, beta = kAbsent, mean = kAbsent, variance = kAbsent;
   int64_t columns = 0;
   float epsilon = 0, momentum = 0;
+  Activation activation;
 };
 
 // clang-format off
