@@ -68,6 +68,8 @@ absl::Status TooSmall(const Task& task, std::string_view memory, Bytes needed, B
   const std::string_view least = NeedsWholeBatches(task.model)
                                      ? "even with recomputation, a batch for BatchNormalization"
                                      : "one example at a time";
+  // Half a percent more, so that the size is still enough once it is rounded.
+  needed += needed / 200;
   return WithCause(absl::ResourceExhaustedError(
                        absl::StrCat(least, " needs ", FormatSize(needed), " of ", memory,
                                     " memory, and the budget is ", FormatSize(budget))),
