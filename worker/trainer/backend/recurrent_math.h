@@ -1,7 +1,4 @@
-// One unit of one step of a GRU and an LSTM, forward and backward.
-//
-// For gate g, `input[g]` is from RecurrentPass::projected, and `state[g]` is the product of the
-// previous output (times that gate's dropout) and that gate's columns of the kernel, plus the bias.
+// One unit of one step of each kind of recurrent cell, forward and backward.
 #pragma once
 
 #include "worker/trainer/backend/activation_math.h"
@@ -9,66 +6,66 @@
 
 namespace trainshed::trainer {
 
-struct GruGates {
-  float update, reset, candidate;
-  float state_candidate;  // state[2]
+struct CellActivations {
+  Activation main, gate;
 };
 
-TRAINSHED_HOST_DEVICE inline GruGates OpenGru(const Recurrent& op, const float input[3],
-                                              const float state[3]) {
-  const float reset = Apply(op.gate_activation, input[1] + state[1]);
-  return {Apply(op.gate_activation, input[0] + state[0]), reset,
-          Apply(op.activation, input[2] + reset * state[2]), state[2]};
-}
+template <CellKind kCell>
+struct CellUnit {
+  // This unit's elements of RecurrentPass::gates and ::saved.
+  float gates[GatesOf(kCell)];
+  float saved;
+  // For each gate, the product of the previous output (times that gate's dropout) and that gate's
+  // columns of the kernel, plus the bias. Forward reads it, and Backward writes its gradient.
+  float products[GatesOf(kCell)];
+  // The state, which Forward advances. Backward takes its gradient one step back, less the part
+  // that passes through the products.
+  float output, cell;
 
-// `previous` is the last output, without dropout.
-TRAINSHED_HOST_DEVICE inline float GruOutput(const GruGates& gates, float previous) {
-  return gates.update * previous + (1 - gates.update) * gates.candidate;
-}
+  TRAINSHED_HOST_DEVICE void Forward(const CellActivations& f) {
+    if constexpr (kCell == CellKind::kSimple) {
+      output = gates[0] = Apply(f.main, gates[0] + products[0]);
+    } else if constexpr (kCell == CellKind::kGru) {
+      const float update = gates[0] = Apply(f.gate, gates[0] + products[0]);
+      const float reset = gates[1] = Apply(f.gate, gates[1] + products[1]);
+      const float candidate = gates[2] = Apply(f.main, gates[2] + reset * products[2]);
+      saved = products[2];
+      output = update * output + (1 - update) * candidate;
+    } else {
+      const float input = gates[0] = Apply(f.gate, gates[0] + products[0]);
+      const float forget = gates[1] = Apply(f.gate, gates[1] + products[1]);
+      const float candidate = gates[2] = Apply(f.main, gates[2] + products[2]);
+      gates[3] = Apply(f.gate, gates[3] + products[3]);
+      saved = cell;
+      cell = forget * cell + input * candidate;
+      output = gates[3] * Apply(f.main, cell);
+    }
+  }
 
-// Returns the part of the gradient of `previous` that does not pass through the product.
-TRAINSHED_HOST_DEVICE inline float GruBackward(const Recurrent& op, const GruGates& gates,
-                                               float previous, float doutput, float dinput[3],
-                                               float dstate[3]) {
-  dinput[2] = doutput * (1 - gates.update) * Slope(op.activation, gates.candidate);
-  dinput[1] = dinput[2] * gates.state_candidate * Slope(op.gate_activation, gates.reset);
-  dinput[0] = doutput * (previous - gates.candidate) * Slope(op.gate_activation, gates.update);
-  dstate[0] = dinput[0];
-  dstate[1] = dinput[1];
-  dstate[2] = dinput[2] * gates.reset;
-  return doutput * gates.update;
-}
-
-struct LstmGates {
-  float input, forget, candidate, output;
+  // `previous` is the output that the step started from, without dropout.
+  TRAINSHED_HOST_DEVICE void Backward(const CellActivations& f, float previous) {
+    if constexpr (kCell == CellKind::kSimple) {
+      products[0] = gates[0] = output * Slope(f.main, gates[0]);
+      output = 0;
+    } else if constexpr (kCell == CellKind::kGru) {
+      const float update = gates[0], reset = gates[1], candidate = gates[2];
+      gates[2] = output * (1 - update) * Slope(f.main, candidate);
+      products[2] = gates[2] * reset;
+      products[1] = gates[1] = gates[2] * saved * Slope(f.gate, reset);
+      products[0] = gates[0] = output * (previous - candidate) * Slope(f.gate, update);
+      output *= update;
+    } else {
+      const float input = gates[0], forget = gates[1], candidate = gates[2], open = gates[3];
+      const float squashed = Apply(f.main, forget * saved + input * candidate);
+      cell += output * open * Slope(f.main, squashed);
+      products[0] = gates[0] = cell * candidate * Slope(f.gate, input);
+      products[1] = gates[1] = cell * saved * Slope(f.gate, forget);
+      products[2] = gates[2] = cell * input * Slope(f.main, candidate);
+      products[3] = gates[3] = output * squashed * Slope(f.gate, open);
+      cell *= forget;
+      output = 0;
+    }
+  }
 };
-
-// `sums[g]` is input[g] + state[g].
-TRAINSHED_HOST_DEVICE inline LstmGates OpenLstm(const Recurrent& op, const float sums[4]) {
-  return {Apply(op.gate_activation, sums[0]), Apply(op.gate_activation, sums[1]),
-          Apply(op.activation, sums[2]), Apply(op.gate_activation, sums[3])};
-}
-
-TRAINSHED_HOST_DEVICE inline float LstmCell(const LstmGates& gates, float previous_cell) {
-  return gates.forget * previous_cell + gates.input * gates.candidate;
-}
-
-TRAINSHED_HOST_DEVICE inline float LstmOutput(const Recurrent& op, const LstmGates& gates,
-                                              float cell) {
-  return gates.output * Apply(op.activation, cell);
-}
-
-// `dcell` comes from the step after. Returns the gradient of `previous_cell`.
-TRAINSHED_HOST_DEVICE inline float LstmBackward(const Recurrent& op, const LstmGates& gates,
-                                                float previous_cell, float doutput, float dcell,
-                                                float dsums[4]) {
-  const float squashed = Apply(op.activation, LstmCell(gates, previous_cell));
-  dcell += doutput * gates.output * Slope(op.activation, squashed);
-  dsums[0] = dcell * gates.candidate * Slope(op.gate_activation, gates.input);
-  dsums[1] = dcell * previous_cell * Slope(op.gate_activation, gates.forget);
-  dsums[2] = dcell * gates.input * Slope(op.activation, gates.candidate);
-  dsums[3] = doutput * squashed * Slope(op.gate_activation, gates.output);
-  return dcell * gates.forget;
-}
 
 }  // namespace trainshed::trainer

@@ -1,4 +1,5 @@
-// The input's product with the kernel is taken for all steps at once, outside the recurrence.
+// Only the state's product is taken step by step. The input's, and the gradients of all weights,
+// are products over all steps at once.
 #include <vector>
 
 #include "worker/trainer/engine/lowering.h"
@@ -14,174 +15,154 @@ class RecurrentLowering {
         node_(node),
         layer_(layer),
         x_(node.inputs[0]),
-        gates_(layer.lstm ? 4 : 3),
+        gates_(GatesOf(layer.cell)),
         width_(gates_ * layer.units),
         steps_(tape.ShapeOf(x_)[0]),
         rows_(tape.Rows(x_)),
         features_(tape.Columns(x_)) {}
 
   void Forward() {
-    std::vector<Ref> projected;
-    for (const layer::Recurrent::Pass& pass : layer_.passes) {
-      passes_.push_back(Prepare(pass));
-      projected.push_back(Project(pass, passes_.back()));
-    }
-    const Ref y = tape_.NewValue(node_.output);
-    Recurrent op = Describe();
-    for (int i = 0; i < op.pass_count; ++i) {
-      op.passes[i].projected = b_.Use(projected[i]);
-      op.passes[i].output = OutputView(y, i);
-    }
-    b_.Emit(op);
+    passes_.reserve(layer_.passes.size());
+    for (const layer::Recurrent::Pass& pass : layer_.passes) passes_.push_back(Prepare(pass));
+    std::vector<Ref> starts(node_.inputs.size() - 1);
+    for (size_t i = 0; i < starts.size(); ++i) starts[i] = tape_.Value(node_.inputs[i + 1]);
+    b_.Emit(Describe(tape_.NewValue(node_.output), starts));
   }
 
   void Backward(Ref dy) const {
-    RecurrentBackward op{.recurrent = Describe()};
-    std::vector<Ref> dprojected;
-    std::vector<Tape::WeightGradient> dbias;
-    for (int i = 0; i < op.recurrent.pass_count; ++i) {
-      const layer::Recurrent::Pass& pass = layer_.passes[i];
-      const Tape::WeightGradient dkernel = tape_.ClaimGradient(pass.recurrent_kernel);
-      dprojected.push_back(b_.NewBuffer(rows_ * width_));
-      dbias.push_back(tape_.ClaimGradient(pass.bias));
-      RecurrentPass& out = op.recurrent.passes[i];
-      out.doutput = OutputView(dy, i);
-      out.dprojected = b_.Use(dprojected[i]);
-      out.dkernel = dkernel.at;
-      out.dbias = StateBias(dbias[i].at);
-      op.accumulate = dkernel.accumulate;
+    std::vector<Ref> dstarts(node_.inputs.size() - 1);
+    for (size_t i = 0; i < dstarts.size(); ++i) dstarts[i] = tape_.NewGradient(node_.inputs[i + 1]);
+    RecurrentBackward op{Describe(dy, dstarts)};
+    Ref dproducts[2];
+    for (size_t i = 0; i < passes_.size(); ++i) {
+      dproducts[i] = gru() ? b_.NewBuffer(rows_ * width_) : passes_[i].gates;
+      if (gru()) op.recurrent.passes[i].dproduct = b_.Use(dproducts[i]);
     }
     b_.Emit(op);
+    for (size_t i = 0; i < dstarts.size(); ++i) tape_.AddGradient(node_.inputs[i + 1], dstarts[i]);
 
     const Ref dx = tape_.NewGradient(x_);
     for (size_t i = 0; i < passes_.size(); ++i) {
-      if (dbias[i].at != kNone) {
-        b_.Emit(ColumnSum{.x = b_.Use(dprojected[i]),
-                          .out = dbias[i].at,
-                          .rows = rows_,
-                          .columns = width_,
-                          .accumulate = dbias[i].accumulate});
-      }
-      KernelGradient(layer_.passes[i], passes_[i], dprojected[i]);
-      if (dx) InputGradient(layer_.passes[i], passes_[i], dprojected[i], dx, /*accumulate=*/i > 0);
+      const layer::Recurrent::Pass& pass = layer_.passes[i];
+      const PassBuffers& buffers = passes_[i];
+      BiasGradient(pass.bias, buffers.gates, dproducts[i]);
+      KernelGradient(pass.recurrent_kernel, buffers.state, dproducts[i]);
+      KernelGradient(pass.kernel, buffers.input, buffers.gates);
+      if (dx) InputGradient(pass, buffers, dx, /*accumulate=*/i > 0);
     }
     tape_.AddGradient(x_, dx);
   }
 
  private:
+  // What a kernel is multiplied by: [rows, columns]. With dropout each of `groups` runs of gates
+  // sees it times factors of its own, which are [sequences, groups, columns].
+  struct Factor {
+    Ref values, dropout;
+    int64_t columns = 0, groups = 1;
+  };
   struct PassBuffers {
-    // The input as the gates see it: one for them all, or one each if they drop it differently.
-    std::vector<Ref> inputs;
-    Ref input_dropout, state_dropout, saved;
+    Factor input, state;
+    Ref gates, saved;
   };
 
-  // The second row of a GRU's bias.
-  Offset StateBias(Offset bias) const {
-    return layer_.lstm || bias == kNone ? kNone : bias + Words(width_);
+  bool gru() const { return layer_.cell == CellKind::kGru; }
+
+  void Drop(const Factor& factor, int64_t group, Ref from, Ref to, bool accumulate) const {
+    const int64_t columns = factor.columns;
+    b_.Emit(Blend{
+        .out = {b_.Use(to), {steps_ * columns, columns, 1}},
+        .a = {b_.Use(from), {steps_ * columns, columns, 1}},
+        .b = {b_.Use(factor.dropout.Skipping(group * columns)), {factor.groups * columns, 0, 1}},
+        .extents = {tape_.Frames(x_), steps_, columns},
+        .accumulate = accumulate});
   }
 
-  int64_t GroupWidth(const PassBuffers& buffers) const {
-    return width_ / std::ssize(buffers.inputs);
+  Ref Dropped(const Factor& factor, int64_t group) const {
+    if (!factor.dropout) return factor.values;
+    const Ref dropped = b_.NewBuffer(rows_ * factor.columns);
+    Drop(factor, group, factor.values, dropped, /*accumulate=*/false);
+    return dropped;
   }
 
-  void Drop(const PassBuffers& buffers, int64_t group, Ref from, Ref to, bool accumulate) const {
-    b_.Emit(Blend{.out = {b_.Use(to), {steps_ * features_, features_, 1}},
-                  .a = {b_.Use(from), {steps_ * features_, features_, 1}},
-                  .b = {b_.Use(buffers.input_dropout.Skipping(group * features_)),
-                        {std::ssize(buffers.inputs) * features_, 0, 1}},
-                  .extents = {tape_.Frames(x_), steps_, features_},
-                  .accumulate = accumulate});
+  void DrawDropout(Factor& factor, float rate, uint32_t stream, int64_t groups) const {
+    if (rate == 0 || !tape_.training()) return;
+    const int64_t count = tape_.model().tensors[x_].frames * groups * factor.columns;
+    factor.groups = groups;
+    factor.dropout = EmitDraw(tape_, {.count = count, .stream = stream, .rate = rate});
   }
 
+  // clang-format off
   PassBuffers Prepare(const layer::Recurrent::Pass& pass) const {
-    PassBuffers buffers{.inputs = {tape_.Value(x_)}};
-    if (!tape_.training()) return buffers;
-    const int64_t frames = tape_.model().tensors[x_].frames;
+    PassBuffers buffers{.input = {.values = tape_.Value(x_), .columns = features_},
+                        .state = {.columns = layer_.units},
+                        .gates = b_.NewBuffer(rows_ * width_)};
     if (tape_.WantsGradient(node_.output)) {
-      buffers.saved = b_.NewBuffer(kSavedPerUnit * rows_ * layer_.units);
+      buffers.state.values = b_.NewBuffer(rows_ * layer_.units);
+      if (layer_.cell != CellKind::kSimple) buffers.saved = b_.NewBuffer(rows_ * layer_.units);
     }
-    if (pass.recurrent_dropout > 0) {
-      buffers.state_dropout = EmitDraw(
-          tape_,
-          {.count = frames * width_, .stream = pass.stream + 1, .rate = pass.recurrent_dropout});
-    }
-    if (pass.dropout > 0) {
-      // Keras draws for each gate only when it does so for the state too.
-      const int64_t groups = pass.recurrent_dropout > 0 ? gates_ : 1;
-      buffers.input_dropout = EmitDraw(
-          tape_,
-          {.count = frames * groups * features_, .stream = pass.stream, .rate = pass.dropout});
-      buffers.inputs.resize(groups);
-      for (int64_t group = 0; group < groups; ++group) {
-        buffers.inputs[group] = b_.NewBuffer(rows_ * features_);
-        Drop(buffers, group, tape_.Value(x_), buffers.inputs[group], /*accumulate=*/false);
-      }
+    DrawDropout(buffers.state, pass.recurrent_dropout, pass.stream + 1, gates_);
+    // Keras draws for each gate only when it does so for the state too.
+    DrawDropout(buffers.input, pass.dropout, pass.stream, buffers.state.groups);
+
+    const Ref bias = tape_.Weight(pass.bias);
+    const int64_t run = width_ / buffers.input.groups;
+    for (int64_t group = 0; group < buffers.input.groups; ++group) {
+      const Ref input = Dropped(buffers.input, group);
+      b_.Emit(Gemm{.a = b_.Use(input),
+                   .b = b_.Use(tape_.Weight(pass.kernel).Skipping(group * run)),
+                   .c = b_.Use(buffers.gates.Skipping(group * run)),
+                   .bias = bias ? b_.Use(bias.Skipping(group * run)) : kNone,
+                   .m = rows_, .n = run, .k = features_,
+                   .lda = features_, .ldb = width_, .ldc = width_, .bfloat16 = node_.bfloat16});
     }
     return buffers;
   }
 
-  // clang-format off
-  Ref Project(const layer::Recurrent::Pass& pass, const PassBuffers& buffers) const {
-    const Ref projected = b_.NewBuffer(rows_ * width_);
-    const Ref bias = tape_.Weight(pass.bias);
-    for (int64_t group = 0; group < std::ssize(buffers.inputs); ++group) {
-      const int64_t first = group * GroupWidth(buffers);
-      b_.Emit(Gemm{.a = b_.Use(buffers.inputs[group]),
-                   .b = b_.Use(tape_.Weight(pass.kernel).Skipping(first)),
-                   .c = b_.Use(projected.Skipping(first)),
-                   .bias = bias ? b_.Use(bias.Skipping(first)) : kNone,
-                   .m = rows_, .n = GroupWidth(buffers), .k = features_,
-                   .lda = features_, .ldb = width_, .ldc = width_});
-    }
-    return projected;
-  }
-
-  void KernelGradient(const layer::Recurrent::Pass& pass, const PassBuffers& buffers,
-                      Ref dprojected) const {
-    const Tape::WeightGradient dkernel = tape_.ClaimGradient(pass.kernel);
-    if (dkernel.at == kNone) return;
-    for (int64_t group = 0; group < std::ssize(buffers.inputs); ++group) {
-      const int64_t first = group * GroupWidth(buffers);
-      b_.Emit(Gemm{.a = b_.Use(buffers.inputs[group]),
-                   .b = b_.Use(dprojected.Skipping(first)),
-                   .c = dkernel.at + Words(first),
-                   .m = features_, .n = GroupWidth(buffers), .k = rows_,
-                   .lda = features_, .ldb = width_, .ldc = width_,
-                   .transpose_a = true, .accumulate = dkernel.accumulate});
+  // A GRU's bias has a second row, for the state's product.
+  void BiasGradient(VariableId bias, Ref dinput_product, Ref dstate_product) const {
+    const Tape::WeightGradient dbias = tape_.ClaimGradient(bias);
+    for (int row = 0; dbias.at != kNone && row < (gru() ? 2 : 1); ++row) {
+      b_.Emit(ColumnSum{.x = b_.Use(row == 0 ? dinput_product : dstate_product),
+                        .out = dbias.at + Words(row * width_),
+                        .rows = rows_, .columns = width_, .accumulate = dbias.accumulate});
     }
   }
 
-  void InputGradient(const layer::Recurrent::Pass& pass, const PassBuffers& buffers, Ref dprojected,
-                     Ref dx, bool accumulate) const {
-    for (int64_t group = 0; group < std::ssize(buffers.inputs); ++group) {
-      const int64_t first = group * GroupWidth(buffers);
-      const Ref dinput = buffers.input_dropout ? b_.NewBuffer(rows_ * features_) : dx;
-      b_.Emit(Gemm{.a = b_.Use(dprojected.Skipping(first)),
-                   .b = b_.Use(tape_.Weight(pass.kernel).Skipping(first)),
+  void KernelGradient(VariableId kernel, const Factor& factor, Ref dproduct) const {
+    const Tape::WeightGradient dkernel = tape_.ClaimGradient(kernel);
+    const int64_t run = width_ / factor.groups;
+    for (int64_t group = 0; dkernel.at != kNone && group < factor.groups; ++group) {
+      const Ref values = Dropped(factor, group);
+      b_.Emit(Gemm{.a = b_.Use(values),
+                   .b = b_.Use(dproduct.Skipping(group * run)),
+                   .c = dkernel.at + Words(group * run),
+                   .m = factor.columns, .n = run, .k = rows_,
+                   .lda = factor.columns, .ldb = width_, .ldc = width_, .transpose_a = true,
+                   .accumulate = dkernel.accumulate, .bfloat16 = node_.bfloat16});
+    }
+  }
+
+  void InputGradient(const layer::Recurrent::Pass& pass, const PassBuffers& buffers, Ref dx,
+                     bool accumulate) const {
+    const Factor& input = buffers.input;
+    const int64_t run = width_ / input.groups;
+    for (int64_t group = 0; group < input.groups; ++group) {
+      const Ref dinput = input.dropout ? b_.NewBuffer(rows_ * features_) : dx;
+      b_.Emit(Gemm{.a = b_.Use(buffers.gates.Skipping(group * run)),
+                   .b = b_.Use(tape_.Weight(pass.kernel).Skipping(group * run)),
                    .c = b_.Use(dinput),
-                   .m = rows_, .n = features_, .k = GroupWidth(buffers),
-                   .lda = width_, .ldb = width_, .ldc = features_,
-                   .transpose_b = true, .accumulate = accumulate && !buffers.input_dropout});
-      if (buffers.input_dropout) Drop(buffers, group, dinput, dx, accumulate || group > 0);
+                   .m = rows_, .n = features_, .k = run,
+                   .lda = width_, .ldb = width_, .ldc = features_, .transpose_b = true,
+                   .accumulate = accumulate && !input.dropout, .bfloat16 = node_.bfloat16});
+      if (input.dropout) Drop(input, group, dinput, dx, accumulate || group > 0);
     }
   }
   // clang-format on
 
-  View OutputView(Ref output, int pass) const {
-    const int64_t columns = tape_.Columns(node_.output);
-    output = output.Skipping(pass * layer_.units);
-    if (!layer_.all_steps) return {b_.Use(output), {columns, 0, 1}};
-    // A lone backward pass gives its outputs in the order in which it makes them.
-    if (layer_.passes.size() == 1 && layer_.passes[0].backwards) {
-      return {b_.Use(output.Skipping((steps_ - 1) * columns)), {steps_ * columns, -columns, 1}};
-    }
-    return {b_.Use(output), {steps_ * columns, columns, 1}};
-  }
-
-  // With the operands that the forward and the backward operation share.
-  Recurrent Describe() const {
+  // `y` and `starts` are the node's output and first states, or else their gradients.
+  Recurrent Describe(Ref y, const std::vector<Ref>& starts) const {
     Recurrent op{.pass_count = static_cast<int32_t>(passes_.size()),
-                 .lstm = layer_.lstm,
+                 .cell = layer_.cell,
                  .mask = b_.Use(tape_.Value(node_.mask)),
                  .zero_masked_output = layer_.zero_masked_output,
                  .all_steps = layer_.all_steps,
@@ -189,14 +170,32 @@ class RecurrentLowering {
                  .steps = steps_,
                  .units = layer_.units,
                  .activation = layer_.activation,
-                 .gate_activation = layer_.gate_activation};
+                 .gate_activation = layer_.gate_activation,
+                 .bfloat16 = node_.bfloat16};
+    const int64_t columns = op.pass_count * op.units, kept = op.all_steps ? steps_ : 1;
+    const int64_t length = ElementCount(tape_.ShapeOf(node_.output));
     for (int i = 0; i < op.pass_count; ++i) {
       const layer::Recurrent::Pass& pass = layer_.passes[i];
-      op.passes[i] = {.kernel = b_.Use(tape_.Weight(pass.recurrent_kernel)),
-                      .bias = StateBias(b_.Use(tape_.Weight(pass.bias))),
-                      .dropout = b_.Use(passes_[i].state_dropout),
+      const Ref bias = tape_.Weight(pass.bias);
+      // A lone backward pass gives its outputs in the order in which it makes them.
+      const bool reversed = op.pass_count == 1 && pass.backwards;
+      op.passes[i] = {.gates = b_.Use(passes_[i].gates),
+                      .kernel = b_.Use(tape_.Weight(pass.recurrent_kernel)),
+                      .bias = gru() && bias ? b_.Use(bias.Skipping(width_)) : kNone,
+                      .dropout = b_.Use(passes_[i].state.dropout),
+                      .output = {b_.Use(y.Skipping(reversed ? (kept - 1) * columns : i * op.units)),
+                                 {length, reversed ? -columns : columns, 1}},
+                      .start = {.row_stride = op.units},
+                      .end = {.row_stride = length},
+                      .previous = b_.Use(passes_[i].state.values),
                       .saved = b_.Use(passes_[i].saved),
                       .backwards = pass.backwards};
+      for (int array = 0; array < StatesOf(op.cell); ++array) {
+        const int index = i * StatesOf(op.cell) + array;
+        if (!starts.empty()) op.passes[i].start.arrays[array] = b_.Use(starts[index]);
+        if (!layer_.returns_state) continue;
+        op.passes[i].end.arrays[array] = b_.Use(y.Skipping(kept * columns + index * op.units));
+      }
     }
     return op;
   }
