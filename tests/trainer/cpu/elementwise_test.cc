@@ -194,44 +194,100 @@ TEST(EmbeddingTest, GathersRowsAndSumsTheirGradients) {
   rig.ExpectNear(compact.out, expected);
 }
 
+// The Team of score_math.h, as plain loops.
+struct PlainTeam {
+  int64_t columns;
+
+  void ForEach(const auto& body) const {
+    for (int64_t c = 0; c < columns; ++c) body(c);
+  }
+  float Sum(const auto& term) const {
+    double sum = 0;
+    ForEach([&](int64_t c) { sum += term(c); });
+    return static_cast<float>(sum);
+  }
+  int64_t FirstGreatest(const float* row) const {
+    return std::max_element(row, row + columns) - row;
+  }
+  float Greatest(const float* row) const { return row[FirstGreatest(row)]; }
+  static void Put(float* row, int64_t column, float value) { row[column] = value; }
+};
+
+void CheckScore(ScoreRule rule, int64_t columns, bool trains) {
+  SCOPED_TRACE(testing::Message() << static_cast<int>(rule.kind) << " " << columns << rule.labels
+                                  << rule.from_logits << rule.clipped << rule.clips_first
+                                  << trains);
+  constexpr int64_t kRows = 120;
+  const int64_t size = kRows * columns;
+  Rig rig;
+  // The logits are far enough apart for many probabilities to be clipped.
+  Score op = {
+      .rule = rule,
+      .prediction = rule.from_logits ? rig.Random(size, -12, 12) : rig.Random(size, 0.1, 0.9),
+      .target = rule.labels ? rig.Integers(Indices(rig, kRows, 3)) : rig.Mask(size),
+      .mask = rig.Mask(kRows),
+      .weights = rig.Random(kRows / 2, 0.5, 2),
+      .tally = Store(rig, Tally{1, 2}),
+      .accuracy = rule.labels ? Store(rig, Tally{}) : kNone,
+      .rows = kRows,
+      .columns = columns,
+      .rows_per_weight = 2,
+      .factor = 0.5f,
+      .ignores = rule.labels,
+      .ignored_label = 1};
+  if (trains) op.gradient = rule.labels ? op.prediction : rig.Output(size);
+  const std::vector<float> prediction = Narrow(rig.Read(op.prediction));
+  const std::vector<float> mask = Narrow(rig.Read(op.mask)), weights = Narrow(rig.Read(op.weights));
+  const std::vector<int32_t> target = rig.ReadIntegers(op.target);
+  std::vector<float> gradient(size);
+  const ScoreOperands operands = {prediction.data(), reinterpret_cast<const float*>(target.data()),
+                                  mask.data(), weights.data(), gradient.data()};
+  Tally expected = {1, 2}, hits;
+  for (int64_t index = 0; index < kRows; ++index) {
+    const ScoredRow row = RowOf(op, operands, index);
+    if (row.masked) continue;
+    hits = {hits.sum + Accuracy(rule, row, PlainTeam{columns}), hits.weight + 1};
+    if (row.ignored) continue;
+    expected.sum += row.weight * ScoreRow(rule, row, PlainTeam{columns});
+    expected.weight += 1;
+  }
+  rig.Run({Op(op)});
+  for (const auto& [at, wanted] : {std::pair(op.tally, expected), {op.accuracy, hits}}) {
+    if (at == kNone) continue;
+    Tally tally;
+    std::memcpy(static_cast<void*>(&tally), rig.ReadIntegers(at).data(), sizeof tally);
+    EXPECT_NEAR(tally.sum, wanted.sum, 1e-6 * std::abs(wanted.sum));
+    EXPECT_EQ(tally.weight, wanted.weight);
+  }
+  if (trains) rig.ExpectNear(op.gradient, Widen(gradient));
+}
+
 TEST(ScoreTest, SumsEveryKindOverTheUnmaskedRows) {
-  for (int options = 0; options < 64; ++options) {
-    SCOPED_TRACE(options);
-    Rig rig;
-    Score op = {.kind = static_cast<ScoreKind>(options % 8),
-                .mask = rig.Mask(300),
-                .tally = Store(rig, Tally{1, 2}),
-                .rows = 300,
-                .columns = options & 8 ? 37 : 3,
-                .from_logits = (options & 16) != 0};
-    const int64_t size = op.rows * op.columns;
-    op.smoothing = IsSparse(op.kind) ? 0 : 0.1f;
-    op.prediction = rig.Random(size, op.from_logits ? -9 : 0.1, op.from_logits ? 9 : 0.9);
-    op.target = IsSparse(op.kind) ? rig.Integers(Indices(rig, op.rows, 3)) : rig.Mask(size);
-    if (options & 32 && op.kind < ScoreKind::kBinaryAccuracy) op.gradient = rig.Output(size);
-    const std::vector<float> prediction = Narrow(rig.Read(op.prediction));
-    const std::vector<float> mask = Narrow(rig.Read(op.mask));
-    const std::vector<int32_t> target = rig.ReadIntegers(op.target);
-    std::vector<float> gradient(size);
-    Tally expected = {1, 2}, tally;
-    for (int64_t row = 0; row < op.rows; ++row) {
-      expected.sum +=
-          ScoreRow(op, row, prediction.data(), target.data(), mask.data(), gradient.data());
-      expected.weight += mask[row];
+  using enum ScoreKind;
+  for (const int64_t columns : {3, 301}) {
+    for (const bool trains : {false, true}) {
+      for (int kind = 0; kind <= static_cast<int>(trains ? kCrossentropy : kTopK); ++kind) {
+        CheckScore({.kind = static_cast<ScoreKind>(kind), .smoothing = 0.1f, .parameter = 0.5f},
+                   columns, trains);
+      }
+      for (const bool clipped : {false, true}) {
+        for (const ScoreKind kind : {kBinaryCrossentropy, kCrossentropy}) {
+          CheckScore({.kind = kind, .from_logits = true, .clipped = clipped}, columns, trains);
+        }
+        for (const bool first : {false, true}) {
+          CheckScore({kCrossentropy, /*labels=*/true, /*from_logits=*/true, clipped, first},
+                     columns, trains);
+        }
+      }
     }
-    rig.Run({Op(op)});
-    std::memcpy(static_cast<void*>(&tally), rig.ReadIntegers(op.tally).data(), sizeof tally);
-    EXPECT_NEAR(tally.sum, expected.sum, 1e-6 * expected.sum);
-    EXPECT_EQ(tally.weight, expected.weight);
-    if (op.gradient != kNone) rig.ExpectNear(op.gradient, Widen(gradient));
   }
 }
 
 void CheckUpdate(const OptimizerRule& rule, const std::vector<int>& slots, bool sparse) {
   SCOPED_TRACE(testing::Message() << static_cast<int>(rule.kind) << slots.size() << sparse);
   Rig rig;
-  rig.step = {.learning_rate = 0.1f, .step_size = 0.2f};
-  const Totals totals = {.gradient_scale = 0.5f};
+  rig.step = {.learning_rate = 0.1f, .step_size = 0.2f, .gradient_step = 0.3f, .square_scale = 2};
+  const LossTotals totals = {.gradient_scale = 0.5f};
   Update op = {.rule = rule,
                .weights = rig.Random(kCount),
                .totals = Store(rig, totals),
@@ -276,6 +332,10 @@ TEST(UpdateTest, AppliesEveryRuleToAllRowsOrSome) {
     CheckUpdate({.kind = kRmsprop, .centered = true}, {0, 2}, sparse);
     CheckUpdate({.kind = kRmsprop, .momentum = 0.9f, .centered = true}, {0, 1, 2}, sparse);
     CheckUpdate({.kind = kAdagrad}, {0}, sparse);
+    CheckUpdate({.kind = kLion}, {0}, sparse);
+    for (const OptimizerKind kind : {kNadam, kAdamax, kAdadelta}) {
+      CheckUpdate({.kind = kind}, {0, 1}, sparse);
+    }
   }
 }
 

@@ -40,7 +40,7 @@ TEST_F(LongIndexTest, ElementsAndRows) {
 TEST_F(LongIndexTest, EmbeddingTables) {
   const int32_t index = kRows - 1;
   const StepInputs step{.step_size = 1};
-  const Totals totals{.gradient_scale = 1};
+  const LossTotals totals{.gradient_scale = 1};
   row_[kColumns - 1] = -4;
   UpdateKernel{.columns = kColumns,
                .step = &step,

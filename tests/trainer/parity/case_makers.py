@@ -5,7 +5,7 @@
 
 import importlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 class _Later:
@@ -34,6 +34,14 @@ class Case:
     indices: int = 9  # Integer inputs are below this.
     open_size: int = 5  # For dimensions that the model leaves open.
     mixes_examples: bool = False
+    options: dict = field(default_factory=dict)  # More for compile(), each like `loss`.
+    # Makes the list of targets from the generator and the outputs' shapes, batch axis included.
+    targets: Callable | None = None
+    # One example's shape in each array of sample weights: one for all outputs, or one for each.
+    sample_weights: tuple = ()
+    tolerance: dict = field(default_factory=dict)  # Other values of rtol and atol.
+    policy: str = "float32"
+    backend: str = "tensorflow"
 
 
 def stack(shape, layers, dtype="float32", **options):

@@ -1,8 +1,8 @@
 // Trains small models for test_parity.py: one line of JSON in, one out.
 //
 // A request has "config", "device", "seed", "micro_batch", "variables" by HDF5 path, and lists of
-// batches to "train" on and then to "evaluate". A batch is a list of flat arrays, the inputs and
-// then the targets, whose examples have the "shapes".
+// batches to "train" on and then to "evaluate". A batch is a list of flat arrays whose examples
+// have the "shapes": the inputs, so many "targets" (by default one), and so many "sample_weights".
 #include <algorithm>
 #include <iostream>
 #include <memory>
@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "base/status_macros.h"
+#include "tests/trainer/parity/repeat_everything.h"
 #include "worker/trainer/cpu/cpu_backend.h"
 #include "worker/trainer/engine/engine.h"
 #include "worker/trainer/gpu/gpu_backend.h"
@@ -23,7 +24,7 @@ namespace {
 using nlohmann::json;
 
 int64_t ExamplesIn(const Model& model, const json& batch) {
-  return std::ssize(batch.back()) / ElementCount(model.target.shape);
+  return std::ssize(batch.at(0)) / ElementCount(model.inputs[0].shape);
 }
 
 void Stage(const Feed& feed, const json& values, int64_t first, int64_t examples, void* to) {
@@ -33,7 +34,8 @@ void Stage(const Feed& feed, const json& values, int64_t first, int64_t examples
     if (feed.index_limit > 0) {
       static_cast<int32_t*>(to)[i] = value.get<int32_t>();
     } else {
-      static_cast<float*>(to)[i] = value.get<float>();
+      static_cast<float*>(to)[i] =
+          value.is_boolean() ? static_cast<float>(value.get<bool>()) : value.get<float>();
     }
   }
 }
@@ -41,6 +43,7 @@ void Stage(const Feed& feed, const json& values, int64_t first, int64_t examples
 // Returns the scores so far after each batch.
 absl::StatusOr<json> RunBatches(Engine& engine, const json& batches, bool training) {
   const Model& model = engine.model();
+  const std::vector<const Feed*> feeds = model.feeds();
   RETURN_IF_ERROR(engine.WriteTotals({}));
   json history = json::array();
   int slot = 0;
@@ -49,29 +52,35 @@ absl::StatusOr<json> RunBatches(Engine& engine, const json& batches, bool traini
          part.first += engine.plan().micro_batch) {
       const int64_t count = std::min(engine.plan().micro_batch, part.batch_examples - part.first);
       slot = (slot + 1) % kStagingSlots;
-      for (int i = 0; i < std::ssize(model.inputs); ++i) {
-        Stage(model.inputs[i], batch.at(i), part.first, count, engine.Input(slot, i));
+      for (int i = 0; i < std::ssize(feeds); ++i) {
+        Stage(*feeds[i], batch.at(i), part.first, count, engine.Input(slot, i));
       }
-      Stage(model.target, batch.back(), part.first, count, engine.Target(slot));
       RETURN_IF_ERROR(training ? engine.Train(slot, part) : engine.Evaluate(slot, part));
       RETURN_IF_ERROR(engine.AwaitSlot(slot));
     }
     ASSIGN_OR_RETURN(const Totals totals, engine.ReadTotals());
     const Scores scores = ScoresOf(model, totals);
-    json& entry = history.emplace_back(json{{"loss", scores.loss}});
-    for (size_t i = 0; i < model.metrics.size(); ++i) {
-      entry[model.metrics[i].name] = scores.metrics[i];
-    }
+    json& entry = history.emplace_back(scores.logs);
     if (scores.first_bad_step) entry["first_bad_step"] = *scores.first_bad_step;
   }
   return history;
 }
 
-absl::StatusOr<std::unique_ptr<Engine>> CreateEngine(const json& request) {
+DataShapes ShapesIn(const json& request) {
   DataShapes shapes{.inputs = request.at("shapes").get<std::vector<Shape>>()};
-  shapes.target = shapes.inputs.back();
-  shapes.inputs.pop_back();
-  ASSIGN_OR_RETURN(Model model, ReadKerasConfig(request.at("config").get<std::string>(), shapes));
+  for (const auto& [part, count] :
+       {std::pair(&shapes.sample_weights, request.value("sample_weights", 0)),
+        {&shapes.targets, request.value("targets", 1)}}) {
+    part->assign(shapes.inputs.end() - count, shapes.inputs.end());
+    shapes.inputs.resize(shapes.inputs.size() - count);
+  }
+  return shapes;
+}
+
+absl::StatusOr<std::unique_ptr<Engine>> CreateEngine(const json& request) {
+  ASSIGN_OR_RETURN(Model model,
+                   ReadKerasConfig(request.at("config").get<std::string>(), ShapesIn(request),
+                                   {KerasBackendNamed(request.value("backend", ""))}));
 
   Workload workload;
   for (const json& batch : request.at("train")) {
@@ -80,11 +89,18 @@ absl::StatusOr<std::unique_ptr<Engine>> CreateEngine(const json& request) {
   for (const json& batch : request.at("evaluate")) {
     workload.evaluation_batches.push_back(ExamplesIn(model, batch));
   }
+  // The engine then meets the smaller sizes unprepared.
+  if (request.value("plan_only_largest", false)) {
+    for (auto* sizes : {&workload.training_batches, &workload.evaluation_batches}) {
+      *sizes = {std::ranges::max(*sizes)};
+    }
+  }
   std::unique_ptr<Backend> backend = request.at("device") == "cpu"
                                          ? MakeCpuBackend(/*threads=*/2)
                                          : gpu::MakeBackend(gpu::Vendor::kCuda);
   ASSIGN_OR_RETURN(Plan plan, PlanMicroBatch(model, workload, backend->costs(),
                                              request.value("micro_batch", kWholeBatch)));
+  if (request.value("repeat_everything", false)) RepeatEverything(model, backend->costs(), plan);
   return Engine::Create(std::move(model), std::move(plan), std::move(backend));
 }
 
@@ -98,7 +114,7 @@ absl::StatusOr<json> Answer(const json& request) {
     RETURN_IF_ERROR(engine->WriteVariable(id, 0, given->get<std::vector<float>>()));
   }
 
-  json reply = {{"caveats", engine->plan().caveats}};
+  json reply = {{"caveats", engine->plan().caveats}, {"splits", engine->model().splits()}};
   ASSIGN_OR_RETURN(reply["train"], RunBatches(*engine, request.at("train"), true));
   ASSIGN_OR_RETURN(reply["evaluate"], RunBatches(*engine, request.at("evaluate"), false));
   for (VariableId id = 0; id < std::ssize(variables); ++id) {

@@ -14,7 +14,6 @@ from unittest import mock
 import h5py
 import keras
 import numpy as np
-import tensorflow as tf
 
 from all_cases import CASES, REFUSED
 
@@ -72,7 +71,13 @@ class TrainerDraws:
 
     def uniform(self, shape, minval=0.0, maxval=1.0, dtype=None, seed=None):
         unit = self.draw(self.streams[id(seed)][1], [int(size) for size in shape])
-        return tf.constant(minval + unit * (maxval - minval))
+        return keras.ops.convert_to_tensor(minval + unit * (maxval - minval))
+
+    def normal(self, shape, mean=0.0, stddev=1.0, dtype=None, seed=None):
+        shape, stream = [int(size) for size in shape], self.streams[id(seed)][1]
+        radius = np.sqrt(-2 * np.log(1 - self.draw(stream, shape)))
+        unit = radius * np.cos(np.float32(2 * np.pi) * self.draw(stream, shape))
+        return keras.ops.convert_to_tensor(mean + stddev * unit, "float32")
 
     def dropout(self, inputs, rate, noise_shape=None, seed=None):
         layer, stream = self.streams[id(seed)]
@@ -82,9 +87,12 @@ class TrainerDraws:
 
 
 def compiled(case):
+    keras.config.set_dtype_policy(case.policy)
     model = case.build()
     options = {name: getattr(case, name) for name in ("optimizer", "loss", "metrics")}
-    model.compile(**{k: v() if callable(v) else v or None for k, v in options.items()})
+    model.compile(
+        **{k: v() if callable(v) else v or None for k, v in (options | case.options).items()}
+    )
     return model
 
 
@@ -97,7 +105,10 @@ def saved(model):
     arrays = {}
 
     def keep(name, item):
-        if getattr(item, "ndim", 0) > 0 and name.startswith(("layers/", "optimizer/")):
+        # The optimizer starts with its count of steps, and then any learning rate.
+        is_counter = name in ("optimizer/vars/0", "optimizer/vars/1") and item.ndim == 0
+        is_float = isinstance(item, h5py.Dataset) and item.dtype.kind == "f"
+        if is_float and not is_counter and name.startswith(("layers/", "optimizer/")):
             arrays[name] = item[()].tolist()
 
     with h5py.File(io.BytesIO(weights)) as file:
@@ -107,8 +118,10 @@ def saved(model):
 
 def make_input(case, tensor, examples, rng):
     shape = (examples, *(size or case.open_size for size in tensor.shape[1:]))
-    if tensor.dtype == "int32":
-        values = rng.integers(1, case.indices, shape, dtype=np.int32)
+    if "int" in tensor.dtype:
+        values = rng.integers(1, case.indices, shape, dtype=tensor.dtype)
+    elif tensor.dtype == "bool":
+        values = rng.random(shape) < 0.7
     else:
         values = rng.standard_normal(shape, dtype=np.float32)
     if case.padding is not None:
@@ -119,21 +132,60 @@ def make_input(case, tensor, examples, rng):
     return values
 
 
-def make_batch(case, model, examples, rng):
-    inputs = [make_input(case, tensor, examples, rng) for tensor in model.inputs]
-    *rows, columns = (examples, *model.outputs[0].shape[1:])
-    loss = str(getattr(model.loss, "name", model.loss))
-    if "categorical" in loss:
+def make_target(loss, shape, rng):
+    *rows, columns = shape
+    name = str(getattr(loss, "name", loss))
+    if "categorical" in name:
         labels = rng.integers(0, columns, rows)
-        return [*inputs, labels if "sparse" in loss else np.eye(columns, dtype=np.float32)[labels]]
-    targets = rng.standard_normal((*rows, columns), dtype=np.float32)
-    return [*inputs, np.float32(targets > 0) if "binary" in loss else targets]
+        return labels if "sparse" in name else np.eye(columns, dtype=np.float32)[labels]
+    targets = rng.standard_normal(shape, dtype=np.float32)
+    return np.float32(targets > 0) if "binary" in name else targets
 
 
-def run_step(model, step, batch):
-    *inputs, targets = map(tf.constant, batch)
-    x = keras.tree.pack_sequence_as(getattr(model, "_inputs_struct", 0), inputs)
-    return {name: float(value) for name, value in step((x, targets)).items()}
+def losses_by_output(model):
+    if isinstance(model.loss, dict):
+        keyed = isinstance(outputs_of(model), dict)
+        return [model.loss.get(k) for k in (sorted(model.output) if keyed else model.output_names)]
+    return model.loss if isinstance(model.loss, list) else [model.loss] * len(model.outputs)
+
+
+def outputs_of(model):
+    return getattr(model, "_outputs_struct", 0)
+
+
+def make_batch(case, model, examples, rng):
+    """The inputs, the targets and the sample weights, as three flat lists."""
+    inputs = [make_input(case, tensor, examples, rng) for tensor in model.inputs]
+    shapes = [(examples, *(size or case.open_size for size in y.shape[1:])) for y in model.outputs]
+    if case.targets:
+        targets = case.targets(rng, shapes)
+    else:
+        pairs = zip(losses_by_output(model), shapes, strict=True)
+        targets = [make_target(loss, shape, rng) for loss, shape in pairs]
+    weights = [np.float32(rng.uniform(0, 2, (examples, *shape))) for shape in case.sample_weights]
+    return inputs, targets, weights
+
+
+def run_step(model, training, batch):
+    """Returns the scores so far. Only JAX cannot take a step eagerly by itself."""
+    inputs, targets, weights = keras.tree.map_structure(keras.ops.convert_to_tensor, batch)
+    data = [
+        keras.tree.pack_sequence_as(getattr(model, "_inputs_struct", 0), inputs),
+        keras.tree.pack_sequence_as(outputs_of(model), targets),
+    ]
+    if weights:
+        data.append(keras.tree.pack_sequence_as(outputs_of(model) if weights[1:] else 0, weights))
+    if keras.backend.backend() == "jax":
+        with mock.patch.object(model, "reset_metrics"):
+            step = model.train_on_batch if training else model.test_on_batch
+            logs = step(*data, return_dict=True)
+    else:
+        logs = (model.train_step if training else model.test_step)(tuple(data))
+    return {name: float(value) for name, value in logs.items()}
+
+
+def flat_lists(batch):
+    return [array.ravel().tolist() for array in keras.tree.flatten(batch)]
 
 
 def describe(case, rng):
@@ -141,6 +193,8 @@ def describe(case, rng):
     model = compiled(case)
     # Zeros and ones would hide a weight that is left out.
     for weight in model.weights:
+        if weight.dtype != "float32":
+            continue
         spread = 0.3 if np.prod(weight.shape) < 500 else 0.03
         weight.assign_add(spread * rng.uniform(-1, 1, weight.shape).astype(np.float32))
     train = [make_batch(case, model, size, rng) for size in TRAINING_BATCHES]
@@ -150,9 +204,12 @@ def describe(case, rng):
         "config": config,
         "seed": SEED,
         "variables": {path: np.ravel(values).tolist() for path, values in variables.items()},
-        "shapes": [array.shape[1:] for array in train[0]],
-        "train": [[array.ravel().tolist() for array in batch] for batch in train],
-        "evaluate": [[array.ravel().tolist() for array in batch] for batch in evaluate],
+        "backend": case.backend,
+        "shapes": [array.shape[1:] for array in keras.tree.flatten(train[0])],
+        "targets": len(train[0][1]),
+        "sample_weights": len(train[0][2]),
+        "train": [flat_lists(batch) for batch in train],
+        "evaluate": [flat_lists(batch) for batch in evaluate],
     }
     return request, model, train, evaluate
 
@@ -165,19 +222,22 @@ def answer(name):
         return {"request": request}
     # An embedding's gradient is made dense, as it is on Keras's other backends. TensorFlow would
     # square each lookup's share of a row's gradient by itself.
-    apply = model.optimizer.apply_gradients
-    model.optimizer.apply_gradients = lambda pairs: apply(
-        [(tf.convert_to_tensor(gradient), weight) for gradient, weight in pairs]
-    )
+    if keras.backend.backend() == "tensorflow":
+        apply, dense = model.optimizer.apply_gradients, sys.modules["tensorflow"].convert_to_tensor
+        model.optimizer.apply_gradients = lambda pairs: apply(
+            [(None if gradient is None else dense(gradient), weight) for gradient, weight in pairs]
+        )
     draws = TrainerDraws(model)
     expected = {"train": []}
     random = keras.src.backend.random
-    with mock.patch.multiple(random, uniform=draws.uniform, dropout=draws.dropout):
+    with mock.patch.multiple(
+        random, uniform=draws.uniform, normal=draws.normal, dropout=draws.dropout
+    ):
         for iteration, batch in enumerate(train):
             draws.start(iteration)
-            expected["train"].append(run_step(model, model.train_step, batch))
+            expected["train"].append(run_step(model, True, batch))
     model.reset_metrics()
-    expected["evaluate"] = [run_step(model, model.test_step, batch) for batch in evaluate]
+    expected["evaluate"] = [run_step(model, False, batch) for batch in evaluate]
     expected["variables"] = saved(model)[1]
     return {"request": request, "expected": expected}
 

@@ -92,20 +92,9 @@ CASES = LOSSES | OPTIMIZERS
 
 # By the words that the refusal must hold.
 REFUSED = {
-    "kernel_regularizer=L2": lone((4,), lambda: L.Dense(2, kernel_regularizer="l2")),
-    "activity_regularizer=L1": lone((4,), lambda: L.Dense(2, activity_regularizer="l1")),
     "bias_constraint=NonNeg": lone((4,), lambda: L.Dense(2, bias_constraint="non_neg")),
-    "more than one output": graph([(3,)], lambda x: [L.Dense(2)(x), L.Dense(2)(x)]),
-    "the loss huber": dense(loss="huber"),
-    "reduction=sum": dense(loss=lambda: losses.MeanSquaredError("sum")),
-    "ignore_class=0": dense(loss=lambda: losses.SparseCategoricalCrossentropy(ignore_class=0)),
-    "the AUC metric": dense(metrics=lambda: [keras.metrics.AUC()]),
-    "the Nadam optimizer": dense(optimizer="nadam"),
     "use_ema=True": dense(optimizer=lambda: optimizers.Adam(use_ema=True)),
     "gradient_accumulation_steps=2": dense(
         optimizer=lambda: optimizers.SGD(gradient_accumulation_steps=2)
-    ),
-    "learning_rate=CosineDecay": dense(
-        optimizer=lambda: optimizers.SGD(optimizers.schedules.CosineDecay(0.1, 10))
     ),
 }

@@ -48,11 +48,15 @@ class Child:
 
 @pytest.fixture(scope="module")
 def reference():
-    """What Keras makes of a case. One process serves them all."""
-    script = Path(__file__).with_name("keras_reference.py")
-    child = Child([sys.executable, script], KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="-1")
-    yield functools.cache(child.ask)
-    child.close()
+    """What Keras makes of a case. One process serves all those of a backend."""
+    command = [sys.executable, Path(__file__).with_name("keras_reference.py")]
+    children = {
+        backend: Child(command, KERAS_BACKEND=backend, CUDA_VISIBLE_DEVICES="-1")
+        for backend in ("tensorflow", "jax", "torch")
+    }
+    yield functools.cache(lambda name: children[(CASES | REFUSED)[name].backend].ask(name))
+    for child in children.values():
+        child.close()
 
 
 @pytest.fixture(scope="module")
@@ -73,17 +77,17 @@ def trainer():
     child.close()
 
 
-def assert_matches(reply, expected, where):
+def assert_matches(reply, expected, where, tolerance=TOLERANCE):
     for phase in ("train", "evaluate"):
         assert len(reply[phase]) == len(expected[phase]) > 1
         for step, (found, wanted) in enumerate(zip(reply[phase], expected[phase], strict=True)):
-            close = pytest.approx(wanted, rel=TOLERANCE["rtol"], abs=TOLERANCE["atol"])
+            close = pytest.approx(wanted, rel=tolerance["rtol"], abs=tolerance["atol"])
             assert found == close, f"{where}: {phase} batch {step}"
     assert reply["shapes"] == {k: list(np.shape(v)) for k, v in expected["variables"].items()}
     for path, wanted in expected["variables"].items():
         found = np.array(reply["variables"][path], float)
         np.testing.assert_allclose(
-            found, np.ravel(wanted), equal_nan=False, err_msg=f"{where}: {path}", **TOLERANCE
+            found, np.ravel(wanted), equal_nan=False, err_msg=f"{where}: {path}", **tolerance
         )
 
 
@@ -131,18 +135,23 @@ def check_finite_differences(trainer, request):
 @pytest.mark.parametrize("name", CASES)
 def test_training_matches_keras_and_finite_differences(reference, trainer, name):
     request, expected = reference(name)["request"], reference(name)["expected"]
+    tolerance = TOLERANCE | CASES[name].tolerance
     for device in DEVICES:
         whole = trainer(request, device=device)
-        assert_matches(whole, expected, device)
+        assert_matches(whole, expected, device, tolerance)
         assert whole["caveats"] == []
         assert trainer(request, device=device) == whole, "a second run gave other bits"
+        repeated = trainer(request, device=device, repeat_everything=True)
+        assert repeated == whole, "recomputation gave other bits"
 
+        if not whole["splits"]:
+            continue
         split = trainer(request, device=device, micro_batch=4)
         if CASES[name].mixes_examples:
             assert "BatchNormalization" in split["caveats"][0]
         else:
             assert split["caveats"] == []
-            assert_matches(split, expected, f"{device} in micro-batches")
+            assert_matches(split, expected, f"{device} in micro-batches", tolerance)
 
     # Had the weights hardly moved, any gradient would have passed.
     moves = [

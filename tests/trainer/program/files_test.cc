@@ -116,7 +116,7 @@ TEST_F(KerasFileTest, SavesVariablesLargerThanAPieceWithTheSameBytesEachTime) {
   WriteModel("in.keras");
   KerasFile model = KerasFile::Open(root_ / "in.keras", "in.keras").value();
   ASSERT_TRUE(model.OpenWeights(root_, false).ok());
-  EXPECT_EQ(model.ReadCounters().value(), std::nullopt);
+  EXPECT_EQ(model.ReadCounters(/*scheduled=*/false).value(), std::nullopt);
   const std::vector<SavedVariable> variables = {{"layers/dense/vars/0", {3, 2}},
                                                 {"optimizer/vars/2", {300, 500}}};
   const auto count_up = [](size_t, int64_t first, std::span<float> values) {
@@ -132,8 +132,8 @@ TEST_F(KerasFileTest, SavesVariablesLargerThanAPieceWithTheSameBytesEachTime) {
   ASSERT_TRUE(saved.OpenWeights(root_, false).ok());
   EXPECT_EQ(saved.config(), model.config());
   EXPECT_EQ(saved.ReadNote().value(), "note");
-  EXPECT_EQ(saved.ReadCounters().value()->iterations, 7);
-  EXPECT_EQ(saved.CountOptimizerSlots(), 1);
+  EXPECT_EQ(saved.ReadCounters(/*scheduled=*/false).value()->iterations, 7);
+  EXPECT_EQ(saved.CountOptimizerSlots(/*scheduled=*/false), 1);
   int64_t right = 0;
   const auto check = [&](size_t, int64_t first, std::span<const float> values) {
     for (const float value : values) right += value == static_cast<float>(first++) ? 1 : 0;

@@ -11,18 +11,22 @@
 namespace trainshed::trainer {
 namespace {
 
+using ::testing::ElementsAre;
 using ::testing::HasSubstr;
+using ::testing::Pair;
 
 absl::StatusOr<Settings> Read(std::vector<std::string> words) {
   words.insert(words.begin(), {"trainer", "m.keras", "--x", "x.npy", "--y=y.npy"});
   return ReadSettings(static_cast<int>(words.size()), NullTerminated(words).data());
 }
 
-TEST(SettingsTest, TheTargetsFollowTheInputs) {
-  const Settings settings = Read({"--x=b.npz:key", "--validation-split", ".25"}).value();
-  ASSERT_EQ(settings.training.size(), 3);
-  EXPECT_EQ(settings.training[1].path, "b.npz:key");
-  EXPECT_EQ(settings.training[2].path, "y.npy");
+TEST(SettingsTest, KeepsEachKindOfArrayInOrder) {
+  const Settings settings =
+      Read({"--y=z.npy", "--x=b.npz:key", "--validation-split", ".25", "--class-weight=3:0.5,-1:0"})
+          .value();
+  EXPECT_EQ(settings.training.inputs.at(1).path, "b.npz:key");
+  EXPECT_EQ(settings.training.targets.at(1).path, "z.npy");
+  EXPECT_THAT(settings.class_weights, ElementsAre(Pair(-1, 0), Pair(3, 0.5)));
   EXPECT_EQ(settings.validation_split, 0.25);
 }
 
@@ -38,7 +42,12 @@ TEST(SettingsTest, NamesWhatIsWrong) {
       {{"--validation=1"}, "unknown flag --validation"},
       {{"-qz"}, "unknown flag -q"},
       {{"other.keras"}, "one model"},
-      {{"--y=z.npy"}, "second array of targets"},
+      {{"--class-weight=1"}, "not a list of CLASS:WEIGHT"},
+      {{"--class-weight=0:inf"}, "not a list of CLASS:WEIGHT"},
+      {{"--class-weight=0:1,0:2"}, "class 0 a second weight"},
+      {{"--class-weight=0:1", "--sample-weight=w.npy"}, "cannot be combined"},
+      {{"--validation-sample-weight=w.npy"}, "--validation-x"},
+      {{"--keras-backend=numpy"}, "not tensorflow, jax or torch"},
       {{"--validation-x=v.npy"}, "--validation-y"},
   };
   for (const auto& [words, problem] : cases) {
@@ -48,15 +57,30 @@ TEST(SettingsTest, NamesWhatIsWrong) {
 
 TEST(RunStateTest, ComesBackWithTheSameBits) {
   RunState state{.identity = "run", .seed = ~uint64_t{0}, .micro_batch = 4, .position = {2, 7}};
-  state.totals.gradient_scale = 1.0F / 3;
+  state.totals = {{.gradient_scale = 1.0F / 3}, {{1, 2}, {0.1, 4}}};
   state.history = {{{{"loss", 0.1 + 0.2}, {"odd", NAN}}, 1.5}};
   const RunState back = ParseRunState(Serialize(state)).value();
   EXPECT_EQ(Serialize(back), Serialize(state));
   EXPECT_EQ(back.seed, state.seed);
   EXPECT_EQ(back.position.batch, 7);
-  EXPECT_EQ(back.totals.gradient_scale, 1.0F / 3);
+  EXPECT_EQ(back.totals.loss.gradient_scale, 1.0F / 3);
+  EXPECT_EQ(back.totals.tallies.at(1).sum, 0.1);
   EXPECT_EQ(back.history.at(0).logs.at("loss"), 0.1 + 0.2);
   EXPECT_TRUE(std::isnan(back.history.at(0).logs.at("odd")));
+}
+
+TEST(RunStateTest, ReadsTheFirstFormat) {
+  const std::string zero(16, '0'), two = "0000000000000040", three = "0000000000000840";
+  const std::string totals =
+      zero + zero + three + two + two + three + std::string(size_t{16} * 16, '0');
+  const RunState state =
+      ParseRunState(R"({"format": 1, "identity": "run", "seed": 1, "earlier_steps": 0, "epoch": 1,
+                        "micro_batch": 4, "batch": 2, "seconds": 0, "history": [], "totals": ")" +
+                    totals + "\"}")
+          .value();
+  const Model model{.losses = {{}}, .metrics = {{.name = "accuracy"}}};
+  EXPECT_THAT(ScoresOf(model, state.totals).logs,
+              ElementsAre(Pair("accuracy", 2.0 / 3), Pair("loss", 1.5)));
 }
 
 TEST(CheckpointPaceTest, GrowsWithTheRunAndWithTheCostOfSaving) {

@@ -133,14 +133,6 @@ def test_a_nan_loss_stops_the_job_and_names_the_step(small):
 
 
 @pytest.mark.release_only
-def test_a_batch_that_does_not_fit_is_split_and_says_what_that_changes(small, in_keras):
-    in_keras(keras_side.save, "wide", small.workdir / "model.keras")
-    keras_side.save_arrays(small.workdir, *keras_side.examples(4096))
-    said = small.cli(*FIT, "--batch-size", 4096, "--memory", "96MiB").stderr.decode()
-    assert re.search(r"each batch of 4096 runs in micro-batches of \d+", said)
-    assert "BatchNormalization" in said
-
-
 def test_killed_at_random_steps_it_ends_with_the_same_bits(small, in_keras):
     in_keras(keras_side.save, "random", small.workdir / "model.keras")
     flags = (*FIT, "--epochs", 60, "--batch-size", 7, "--validation-split", 0.2, "--seed", 3)

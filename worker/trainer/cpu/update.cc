@@ -1,4 +1,4 @@
-// The kernels of the optimizers.
+// The kernels of the optimizers and the regularizers.
 
 #include <array>
 #include <numeric>
@@ -23,7 +23,7 @@ int SlotsOf(const Update& op) {
 template <OptimizerKind kKind, int kSlots>
 void UpdateRows(const Frame& frame, const Update& op, Range rows, Range columns) {
   const float factor =
-      GradientFactor(op.rule, *frame.At<Totals>(op.totals), frame.At(op.sum_squares));
+      GradientFactor(op.rule, *frame.At<LossTotals>(op.totals), frame.At(op.sum_squares));
   const std::array slots = {frame.At(op.slots[0]), frame.At(op.slots[1]), frame.At(op.slots[2])};
   Vectorized([=, options = op.rule, width = op.columns, step = frame.step(),
               weights = frame.At(op.weights), gradients = frame.At(op.gradients),
@@ -76,6 +76,14 @@ RowUpdater UpdaterFor(const Update& op) {
       return UpdaterAmong<kRmsprop, 1, 3, 5, 7>(SlotsOf(op));
     case kAdagrad:
       return UpdaterAmong<kAdagrad, 1>(SlotsOf(op));
+    case kNadam:
+      return UpdaterAmong<kNadam, 3>(SlotsOf(op));
+    case kAdamax:
+      return UpdaterAmong<kAdamax, 3>(SlotsOf(op));
+    case kAdadelta:
+      return UpdaterAmong<kAdadelta, 3>(SlotsOf(op));
+    case kLion:
+      return UpdaterAmong<kLion, 1>(SlotsOf(op));
   }
   return nullptr;
 }
@@ -91,6 +99,35 @@ Kernel Build(const Update& op, Builder&) {
     frame.pool->Run(rows.count() * columns.count(), [&](int64_t task, int) {
       update(frame, op, rows[task / columns.count()], columns[task % columns.count()]);
     });
+  };
+}
+
+Kernel Build(const Penalize& op, Builder&) {
+  return [op, split = Split::Tasks(op.count, 1, kMostPartialSums)](const Frame& frame) {
+    std::array<double, kMostPartialSums> sums = {};
+    const float factor = PenaltyFactor(op, frame.At<Tally>(op.multiplier));
+    frame.pool->Run(split.count(), [&](int64_t piece, int) {
+      Vectorized([op, factor, range = split[piece], x = frame.At(op.x),
+                  gradient = frame.At(op.gradient), result = &sums[piece]] {
+        const auto run = [&](auto store) {
+          double sum = 0;
+#pragma omp simd reduction(+ : sum)
+          for (int64_t i = range.begin; i < range.end; ++i) {
+            sum += PenaltyOf(op, x[i]);
+            store(i, factor * PenaltySlope(op, x[i]));
+          }
+          *result = sum;
+        };
+        if (gradient == nullptr) {
+          run([](int64_t, float) {});
+        } else if (op.accumulate) {
+          run([&](int64_t i, float slope) { gradient[i] += slope; });
+        } else {
+          run([&](int64_t i, float slope) { gradient[i] = slope; });
+        }
+      });
+    });
+    frame.At<Tally>(op.tally)->sum += std::accumulate(sums.begin(), sums.end(), 0.0);
   };
 }
 

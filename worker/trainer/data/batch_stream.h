@@ -14,7 +14,7 @@
 
 namespace trainshed::trainer {
 
-// One reader for each input, and then one for the targets.
+// One reader for each of the model's feeds.
 struct Readers {
   std::vector<ExampleReader> training;
   // Empty if the examples for validation are in the same arrays.

@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -18,10 +21,17 @@ struct Meaning {
   bool labels = false;
   // They stay float32, but lose their fractions.
   bool integral = false;
+  // They become 0 or 1.
+  bool boolean = false;
+  // A label that is let through wherever it lies.
+  std::optional<int32_t> ignored_label;
+  // If there are any, an example is read as one number: the weight of its class, or else 1. Its
+  // class is its one number, rounded, or the place of its greatest.
+  std::map<int64_t, float> class_weights;
 };
 
 // Checks the indices in the first `size` bytes of an array that has any, as reading them would.
-absl::Status CheckIndices(const ArrayFile& array, Meaning meaning, Bytes size);
+absl::Status CheckIndices(const ArrayFile& array, const Meaning& meaning, Bytes size);
 
 // Allocates nothing once it is open. Not thread-safe.
 class ExampleReader {
@@ -29,11 +39,16 @@ class ExampleReader {
   // What one holds, whatever the size of an example.
   static constexpr Bytes kMemory = 2 * kPieceSize;
 
-  static absl::StatusOr<ExampleReader> Open(const ArrayFile& array, Meaning meaning,
+  static absl::StatusOr<ExampleReader> Open(const ArrayFile& array, const Meaning& meaning,
                                             const Path& scratch_folder);
 
+  // Gives examples of so many ones: the sample weights of data that has none.
+  static ExampleReader OfOnes(int64_t elements);
+
   // Of one example, once it is read.
-  Bytes example_size() const { return elements_ * static_cast<Bytes>(sizeof(float)); }
+  Bytes example_size() const {
+    return (meaning_.class_weights.empty() ? elements_ : 1) * static_cast<Bytes>(sizeof(float));
+  }
 
   absl::Status Read(int64_t first, int64_t count, std::byte* into);
 
@@ -45,8 +60,10 @@ class ExampleReader {
     int64_t index = 0;
   };
 
-  ExampleReader(const ArrayFile& array, Meaning meaning, Extent data);
+  ExampleReader() = default;
+  ExampleReader(const ArrayFile& array, const Meaning& meaning, Extent data);
 
+  absl::StatusOr<float> ReadClassWeight(int64_t example);
   absl::Status ReadPiece(int64_t first_element, std::span<float> into);
   // Puts the next elements in their places, from `place` on, and returns the place of the next.
   int64_t Scatter(std::span<const float> piece, int64_t place, std::byte* into);
@@ -54,7 +71,8 @@ class ExampleReader {
   Extent data_;
   ElementType type_;
   Meaning meaning_;
-  int64_t elements_;
+  int64_t elements_ = 0;
+  bool ones_ = false;
   // Empty if the order is C's.
   std::vector<Axis> axes_;
   std::string stored_;

@@ -4,6 +4,8 @@
 #include <set>
 #include <variant>
 
+#include "worker/trainer/engine/totals.h"
+
 namespace trainshed::trainer {
 namespace {
 
@@ -32,7 +34,10 @@ std::vector<SparseGradient> ChooseSparse(const Model& model, int64_t batch) {
   if (!IgnoresZeroGradients(model.optimizer.rule)) return sparse;
   for (const Node& node : model.nodes) {
     const auto* embedding = std::get_if<layer::Embedding>(&node.layer);
-    if (embedding == nullptr || !model.variables[embedding->table].trainable) continue;
+    if (embedding == nullptr) continue;
+    // A regularizer gives every row a gradient.
+    const Variable& table = model.variables[embedding->table];
+    if (!table.trainable || table.regularized()) continue;
     sparse[embedding->table].per_example += model.tensors[node.inputs[0]].per_example();
   }
   for (size_t id = 0; id < sparse.size(); ++id) {
@@ -79,7 +84,8 @@ Layout LayOut(const Model& model, const Workload& workload, int64_t micro_batch)
                 .gradients = std::vector<Offset>(model.variables.size(), kNone),
                 .sparse = ChooseSparse(model, batch)};
   Cursor arena;
-  layout.totals = arena.Take(sizeof(Totals));
+  layout.totals = arena.Take(Bytes{sizeof(LossTotals)} + TallyCount(model) * Bytes{sizeof(Tally)});
+  layout.constants = arena.Take(Words(std::ssize(model.constants)));
   PlaceDense(model, arena, layout);
   for (size_t id = 0; id < model.variables.size(); ++id) {
     const Shape& shape = model.variables[id].shape;
@@ -93,10 +99,9 @@ Layout LayOut(const Model& model, const Workload& workload, int64_t micro_batch)
 
   Cursor slot;
   slot.Take(sizeof(StepInputs));
-  for (const Feed& input : model.inputs) {
-    layout.inputs.push_back(slot.Take(Words(micro_batch * ElementCount(input.shape))));
+  for (const Feed* feed : model.feeds()) {
+    layout.inputs.push_back(slot.Take(Words(micro_batch * ElementCount(feed->shape))));
   }
-  layout.target = slot.Take(Words(micro_batch * ElementCount(model.target.shape)));
   layout.slot_bytes = slot.end();
   return layout;
 }

@@ -49,13 +49,17 @@ struct Layout {
   Offset dense_values = kNone, dense_gradients = kNone;
   Offset dense_slots[3] = {kNone, kNone, kNone};
 
-  Offset totals = kNone;
-  Bytes lasting_bytes = 0;  // Each program has the arena from here on to itself.
+  Offset constants = kNone;  // Model::constants
+  Offset totals = kNone;     // LossTotals, and then Totals::tallies.
+  Bytes lasting_bytes = 0;   // Each program has the arena from here on to itself.
 
   // From the start of a slot.
-  std::vector<Offset> inputs;
-  Offset target = kNone;
+  std::vector<Offset> inputs;  // For each of Model::feeds().
   Bytes slot_bytes = 0;
+
+  Offset TallyAt(int64_t index) const {
+    return totals + Offset{sizeof(LossTotals)} + index * Offset{sizeof(Tally)};
+  }
 };
 
 Layout LayOut(const Model& model, const Workload& workload, int64_t micro_batch);

@@ -7,7 +7,6 @@
 
 namespace trainshed::trainer {
 
-// Lowers a node, unless the losses and metrics that read it can do with its input.
 void LowerNode(Tape& tape, const Node& node);
 
 // Follows the forward pass. While training, it also gives the tape its first gradients.

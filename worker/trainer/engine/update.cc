@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cstddef>
 #include <vector>
 
 #include "worker/trainer/engine/objective.h"
+#include "worker/trainer/engine/totals.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -41,12 +43,46 @@ UpdateGroup SumLookups(const Model& model, const Layout& layout, VariableId id, 
   return group;
 }
 
+// Adds the regularizers' penalties to the loss and, if `training`, to the gradients. Then closes
+// each loss.
+void EmitEndOfBatch(const Model& model, const Layout& layout, bool training, ProgramBuilder& b) {
+  const int64_t last = std::ssize(model.losses) - 1;
+  const bool undivided = model.shares_divisor() && !model.losses[last].sums;
+  const Offset divisor = undivided ? layout.TallyAt(FirstTallyOfLoss(model, last)) : kNone;
+  for (size_t id = 0; id < model.variables.size(); ++id) {
+    const Variable& variable = model.variables[id];
+    if (!variable.regularized()) continue;
+    b.Emit(Penalize{.x = layout.values[id],
+                    .tally = layout.totals + Offset{offsetof(LossTotals, batch)},
+                    .gradient = training ? layout.gradients[id] : kNone,
+                    .multiplier = divisor,
+                    .count = ElementCount(variable.shape),
+                    .l1 = variable.l1,
+                    .l2 = variable.l2,
+                    .accumulate = !variable.idle});
+  }
+  for (int64_t i = 0; i <= last; ++i) {
+    const int64_t tally = FirstTallyOfLoss(model, i);
+    b.Emit(EndBatch{.totals = layout.totals,
+                    .batch = layout.TallyAt(tally),
+                    .mean = layout.TallyAt(tally + 1),
+                    .weight = model.losses[i].weight,
+                    .sums = model.losses[i].sums,
+                    .last = i == last,
+                    .scales = undivided});
+  }
+}
+
 }  // namespace
 
 void EmitUpdate(const Model& model, const Layout& layout, int64_t examples, ProgramBuilder& b) {
   const Optimizer& optimizer = model.optimizer;
   const bool clip_each = optimizer.rule.clip_norm > 0 && !optimizer.clip_globally;
-  b.Emit(EndBatch{layout.totals});
+  EmitEndOfBatch(model, layout, /*training=*/true, b);
+  if (optimizer.momentum_product != kAbsent) {
+    b.Emit(Blend{.out = b.UseFlat({layout.values[optimizer.momentum_product]}),
+                 .a = b.UseFlat({kStaged + Offset{offsetof(StepInputs, momentum_product)}})});
+  }
 
   std::vector<UpdateGroup> groups;
   if (layout.dense_count > 0 && !clip_each) {
@@ -83,8 +119,8 @@ void EmitUpdate(const Model& model, const Layout& layout, int64_t examples, Prog
   }
 }
 
-void EmitClose(const Model&, const Layout& layout, ProgramBuilder& b) {
-  b.Emit(EndBatch{layout.totals});
+void EmitClose(const Model& model, const Layout& layout, ProgramBuilder& b) {
+  EmitEndOfBatch(model, layout, /*training=*/false, b);
 }
 
 }  // namespace trainshed::trainer

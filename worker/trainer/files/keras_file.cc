@@ -26,6 +26,12 @@ int64_t CountElements(const Hdf5Array& array) {
   return *ArraySize(array.shape, array.type) / array.type.size;
 }
 
+// Such as the number of examples that a Normalization layer was adapted to. Training leaves it.
+bool IsLayerCount(std::string_view path, const Hdf5Array& array) {
+  return path.starts_with("layers/") && array.shape.empty() &&
+         array.type.kind != ElementType::Kind::kFloat;
+}
+
 template <typename Number>
 std::string_view BytesOf(const Number* numbers, size_t count = 1) {
   return {reinterpret_cast<const char*>(numbers), count * sizeof(Number)};
@@ -83,22 +89,25 @@ absl::StatusOr<double> KerasFile::ReadScalar(const std::string& path) const {
   return value;
 }
 
-absl::StatusOr<std::optional<OptimizerCounters>> KerasFile::ReadCounters() const {
+absl::StatusOr<std::optional<OptimizerCounters>> KerasFile::ReadCounters(bool scheduled) const {
   if (!index_.arrays.contains(kIterations)) return std::nullopt;
   ASSIGN_OR_RETURN(const double iterations, ReadScalar(kIterations));
-  ASSIGN_OR_RETURN(const double learning_rate, ReadScalar(kLearningRate));
+  ASSIGN_OR_RETURN(const double learning_rate, scheduled ? 0 : ReadScalar(kLearningRate));
   if (!(iterations >= 0 && iterations < 0x1p53) ||
       !std::isfinite(static_cast<float>(learning_rate))) {
     return BadInput("the optimizer in ", name_, " is damaged: it has made ", iterations,
                     " steps, at a learning rate of ", learning_rate);
   }
-  return OptimizerCounters{static_cast<int64_t>(iterations), static_cast<float>(learning_rate)};
+  OptimizerCounters counters{.iterations = static_cast<int64_t>(iterations)};
+  if (!scheduled) counters.learning_rate = static_cast<float>(learning_rate);
+  return counters;
 }
 
-int64_t KerasFile::CountOptimizerSlots() const {
-  return std::ranges::count_if(index_.arrays, [](const auto& entry) {
+int64_t KerasFile::CountOptimizerSlots(bool scheduled) const {
+  return std::ranges::count_if(index_.arrays, [&](const auto& entry) {
     const std::string& path = entry.first;
-    return path.starts_with(kOptimizerGroup) && path != kIterations && path != kLearningRate;
+    return path.starts_with(kOptimizerGroup) && path != kIterations &&
+           (scheduled || path != kLearningRate);
   });
 }
 
@@ -119,7 +128,8 @@ absl::Status KerasFile::CheckNoOthers(std::span<const SavedVariable> variables) 
   std::set<std::string_view> known;
   for (const SavedVariable& variable : variables) known.insert(variable.path);
   for (const auto& [path, array] : index_.arrays) {
-    if (path.starts_with(kOptimizerGroup) || known.contains(path)) continue;
+    if (path.starts_with(kOptimizerGroup) || known.contains(path) || IsLayerCount(path, array))
+      continue;
     return BadInput("the weights in ", name_, " do not match its model: no layer has ",
                     Printable(path));
   }
@@ -149,7 +159,10 @@ absl::Status KerasFile::Save(const Path& path, OptimizerCounters counters,
                              const std::string& note) const {
   Hdf5Index index{.groups = index_.groups};
   index.arrays[kIterations] = {kInt64Element};
-  index.arrays[kLearningRate] = {kFloat32Element};
+  if (counters.learning_rate) index.arrays[kLearningRate] = {kFloat32Element};
+  for (const auto& [name, array] : index_.arrays) {
+    if (IsLayerCount(name, array)) index.arrays[name] = {kInt64Element};
+  }
   for (const SavedVariable& variable : variables) {
     index.arrays[variable.path] = {kFloat32Element, variable.shape};
   }
@@ -158,8 +171,15 @@ absl::Status KerasFile::Save(const Path& path, OptimizerCounters counters,
                                    Printable(path.native())));
   RETURN_IF_ERROR(WriteHdf5Index(index, weights));
   RETURN_IF_ERROR(weights.Write(index.arrays[kIterations].offset, BytesOf(&counters.iterations)));
-  RETURN_IF_ERROR(
-      weights.Write(index.arrays[kLearningRate].offset, BytesOf(&counters.learning_rate)));
+  if (const std::optional<float> rate = counters.learning_rate) {
+    RETURN_IF_ERROR(weights.Write(index.arrays[kLearningRate].offset, BytesOf(&*rate)));
+  }
+  for (const auto& [name, array] : index.arrays) {
+    if (!IsLayerCount(name, array)) continue;
+    ASSIGN_OR_RETURN(const double value, ReadScalar(name));
+    const auto count = static_cast<int64_t>(std::clamp(value, -0x1p62, 0x1p62));
+    RETURN_IF_ERROR(weights.Write(array.offset, BytesOf(&count)));
+  }
   std::vector<float> piece;
   for (size_t variable = 0; variable < variables.size(); ++variable) {
     const Hdf5Array& array = index.arrays[variables[variable].path];

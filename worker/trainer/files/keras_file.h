@@ -22,7 +22,7 @@ struct SavedVariable {
 // What every optimizer saves before its slots.
 struct OptimizerCounters {
   int64_t iterations = 0;
-  float learning_rate = 0;
+  std::optional<float> learning_rate;  // An optimizer with a schedule saves none.
 };
 
 // Moves a piece of the variable with the given position in a list, from its element `first` on.
@@ -47,13 +47,13 @@ class KerasFile {
   // The rest need this first. `quick` leaves out the checksum of weights that are not compressed.
   absl::Status OpenWeights(const Path& scratch_folder, bool quick);
 
-  // Nothing if the file has no state of an optimizer.
-  absl::StatusOr<std::optional<OptimizerCounters>> ReadCounters() const;
-  // An optimizer that has never run has none.
-  int64_t CountOptimizerSlots() const;
+  // Nothing if the file has no state of an optimizer. `scheduled` says that it has no rate.
+  absl::StatusOr<std::optional<OptimizerCounters>> ReadCounters(bool scheduled) const;
+  // Those after the counters. An optimizer that has never run has none.
+  int64_t CountOptimizerSlots(bool scheduled) const;
   // That each is here, with its shape.
   absl::Status Check(std::span<const SavedVariable> variables) const;
-  // That the file's layers have no variable but these.
+  // That the file's layers have no variable but these and counts, which Save keeps as they are.
   absl::Status CheckNoOthers(std::span<const SavedVariable> variables) const;
   absl::Status Read(std::span<const SavedVariable> variables, VariableSink sink) const;
 

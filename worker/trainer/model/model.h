@@ -3,11 +3,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "worker/trainer/backend/ops.h"
-#include "worker/trainer/model/node.h"  // IWYU pragma: export
+#include "worker/trainer/model/measure.h"  // IWYU pragma: export
+#include "worker/trainer/model/node.h"     // IWYU pragma: export
 
 namespace trainshed::trainer {
 
@@ -22,6 +25,10 @@ struct Variable {
   // A regularizer adds l1 * sum(|w|) + l2 * sum(w^2) to the loss, if the weight is trainable.
   float l1 = 0;
   float l2 = 0;
+  bool idle = false;  // It is trainable, but no backward pass reaches it.
+
+  bool regularized() const { return trainable && (l1 != 0 || l2 != 0); }
+  bool of_optimizer() const { return path.starts_with("optimizer/"); }
 };
 
 // An activity regularizer, which adds l1 * sum(|y|) + l2 * sum(y^2) of a layer's output, divided by
@@ -32,7 +39,7 @@ struct ActivityPenalty {
   float l2 = 0;
 };
 
-// An array of the data: an input, or the targets.
+// An array of the data: an input, an output's targets, or their sample weights.
 struct Feed {
   std::string name;
   Shape shape;
@@ -41,41 +48,51 @@ struct Feed {
   int64_t index_limit = 0;
   bool integral = false;  // The model declares an integer type, to which Keras would truncate.
   TensorId tensor = kAbsent;
+  std::optional<int32_t> ignored_label;  // It is allowed too, wherever it lies.
+  bool boolean = false;  // The model declares bool, so whoever stages a value makes it 0 or 1.
 };
 
-// A loss or a metric.
-struct Measure {
-  std::string name;  // Its key in Keras's history.
-  ScoreKind kind = ScoreKind::kSquaredError;
-  bool from_logits = false;
-  float smoothing = 0;
-  float threshold = 0.5f;
-};
+// The learning rate after so many updates.
+using RateSchedule = std::function<float(int64_t)>;
 
 struct Optimizer {
   OptimizerRule rule;
   float learning_rate = 0;
-  bool clip_globally = false;  // rule.clip_norm is for all gradients together.
-  float initial_slot = 0;      // What slots hold before the first step.
+  // Keras computes the rate, and saves none. `schedule` is empty if the caller computes it.
+  bool scheduled = false;
+  RateSchedule schedule;
+  bool clip_globally = false;             // rule.clip_norm is for all gradients together.
+  float initial_slot = 0;                 // What slots hold before the first step.
+  VariableId momentum_product = kAbsent;  // Nadam's.
 };
 
 struct Model {
   std::vector<Tensor> tensors;
   std::vector<Node> nodes;  // Each after those that it reads.
-  // The weights, then the optimizer's slots. Keras also saves the count of iterations and the
-  // learning rate, as "optimizer/vars/0" and "optimizer/vars/1"; those are not listed.
+  // The weights, then the optimizer's. Keras also saves the count of iterations and any learning
+  // rate, as "optimizer/vars/0" and "optimizer/vars/1"; those are not listed.
   std::vector<Variable> variables;
+  std::vector<float> constants;  // Arrays that nodes read, one after another. They are not saved.
 
   std::vector<Feed> inputs;
-  Feed target;
-  TensorId output = kAbsent;
-  TensorId output_mask = kAbsent;
+  std::vector<Feed> targets, sample_weights;  // In the order of the outputs that have any.
 
-  std::vector<ActivityPenalty> activity_penalties;
-
-  Measure loss;
+  std::vector<Measure> losses;  // At least one.
   std::vector<Measure> metrics;
+  std::vector<ActivityPenalty> activity_penalties;
   Optimizer optimizer;
+  TensorId output = kAbsent;  // Until Fusion reads ScoredTensors().
+  Measure loss;               // Until Fusion reads ScoredTensors().
+
+  // The inputs, the targets and the sample weights.
+  std::vector<const Feed*> feeds() const;
+  // The tensors that are read after the forward pass, and so must outlive it unchanged.
+  std::vector<TensorId> ScoredTensors() const;
+  // Whether the divisors of the loss's terms are in a fixed ratio, so that their gradients can be
+  // added before any is known. Two different masks are not, nor is a mask with an activity penalty.
+  bool shares_divisor() const;
+  // Whether the losses and metrics of micro-batches can add up to those of a batch.
+  bool splits() const;
 };
 
 }  // namespace trainshed::trainer

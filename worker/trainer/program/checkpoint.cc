@@ -8,6 +8,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "worker/trainer/files/errors.h"
+#include "worker/trainer/program/failure.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -31,6 +32,9 @@ absl::StatusOr<std::string> IdentityOf(const Task& task, const Settings& setting
                                settings.batch_size, " ", task.training.examples, " ",
                                settings.initial_epoch, " ", settings.shuffle, " ",
                                settings.seed ? absl::StrCat(*settings.seed) : ""));
+  for (const auto& [label, weight] : settings.class_weights) {
+    hasher.AddField(absl::StrCat(label, ":", weight));
+  }
   for (const auto* arrays : {&task.training_arrays, &task.validation_arrays}) {
     for (const ArrayFile& array : *arrays) {
       hasher.AddField(FormatTuple(array.header().shape));
@@ -61,7 +65,8 @@ absl::StatusOr<Start> Resume(const Task& task, const Settings& settings,
   }
   RETURN_IF_ERROR(file.OpenWeights(settings.scratch_folder, /*quick=*/false));
   RETURN_IF_ERROR(file.Check(task.variables));
-  ASSIGN_OR_RETURN(const std::optional<OptimizerCounters> counters, file.ReadCounters());
+  ASSIGN_OR_RETURN(const std::optional<OptimizerCounters> counters,
+                   file.ReadCounters(task.model.optimizer.scheduled));
   if (!counters) return BadInput(name, " has no optimizer");
   return Start{*std::move(state), *counters, std::move(file)};
 }
@@ -86,6 +91,25 @@ absl::StatusOr<Start> FindStart(const Task& task, const Settings& settings) {
                          .micro_batch = kWholeBatch,
                          .position = {.epoch = settings.initial_epoch}},
                .counters = task.counters};
+}
+
+absl::Status Restore(const Task& task, const Settings& settings, const Start& start,
+                     Engine& engine) {
+  engine.set_iteration(start.counters.iterations);
+  engine.set_learning_rate(start.counters.learning_rate.value_or(0));
+  engine.set_seed(start.state.seed);
+  const auto sink = [&](size_t variable, int64_t first, std::span<const float> values) {
+    return FromBackend(engine.WriteVariable(static_cast<VariableId>(variable), first, values),
+                       settings.device);
+  };
+  if (start.checkpoint) return start.checkpoint->Read(task.variables, sink);
+  return task.file.Read(std::span(task.variables).first(task.saved_variables), sink);
+}
+
+OptimizerCounters CountersOf(const Engine& engine) {
+  OptimizerCounters counters{.iterations = engine.iteration()};
+  if (!engine.model().optimizer.scheduled) counters.learning_rate = engine.learning_rate();
+  return counters;
 }
 
 CheckpointPace::CheckpointPace(absl::Time now, Bytes size) : start_(now) {

@@ -6,6 +6,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "worker/trainer/engine/engine.h"
 #include "worker/trainer/program/run_state.h"
 #include "worker/trainer/program/task.h"
 
@@ -23,6 +24,13 @@ struct Start {
 
 // Refuses another run's checkpoint, rather than replace it.
 absl::StatusOr<Start> FindStart(const Task& task, const Settings& settings);
+
+// Gives a new engine the variables, the counters and the seed that the run starts with.
+absl::Status Restore(const Task& task, const Settings& settings, const Start& start,
+                     Engine& engine);
+
+// What a file keeps of the engine's optimizer, beside its variables.
+OptimizerCounters CountersOf(const Engine& engine);
 
 // Spaces checkpoints so that a crash loses a small part of the work, and saving takes a smaller.
 class CheckpointPace {

@@ -61,18 +61,7 @@ absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Task& task, const Sett
   absl::StatusOr<std::unique_ptr<Engine>> made =
       Engine::Create(task.model, std::move(plan), *std::move(backend));
   RETURN_IF_ERROR(checked(made.status()));
-
-  Engine& engine = **made;
-  engine.set_iteration(start.counters.iterations);
-  engine.set_learning_rate(start.counters.learning_rate);
-  engine.set_seed(start.state.seed);
-  const auto sink = [&](size_t variable, int64_t first, std::span<const float> values) {
-    return checked(engine.WriteVariable(static_cast<VariableId>(variable), first, values));
-  };
-  RETURN_IF_ERROR(
-      start.checkpoint
-          ? start.checkpoint->Read(task.variables, sink)
-          : task.file.Read(std::span(task.variables).first(task.saved_variables), sink));
+  RETURN_IF_ERROR(Restore(task, settings, start, **made));
   return made;
 }
 

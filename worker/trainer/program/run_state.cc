@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "absl/strings/escaping.h"
 #include "nlohmann/json.hpp"
@@ -12,7 +13,39 @@ namespace {
 using Json = nlohmann::json;
 
 // Changes with the meaning or the layout of anything in RunState, Totals included.
-constexpr int kFormat = 1;
+constexpr int kFormat = 2;
+
+// What format 1 held, which had one loss and up to eight metrics that were all means.
+struct FirstFormatTotals {
+  Tally batch_loss, loss, metrics[8];
+  int64_t first_bad_step = 0;
+  float gradient_scale = 0;
+};
+
+std::string TotalsToHex(const Totals& totals) {
+  return absl::BytesToHexString({reinterpret_cast<const char*>(&totals.loss), sizeof(LossTotals)}) +
+         absl::BytesToHexString({reinterpret_cast<const char*>(totals.tallies.data()),
+                                 totals.tallies.size() * sizeof(Tally)});
+}
+
+std::optional<Totals> TotalsFromHex(const std::string& hex, int64_t format) {
+  std::string bytes;
+  if (!absl::HexStringToBytes(hex, &bytes)) return std::nullopt;
+  if (format == 1) {
+    FirstFormatTotals old;
+    if (bytes.size() != sizeof(old)) return std::nullopt;
+    std::memcpy(&old, bytes.data(), sizeof(old));
+    return Totals{{.mean = old.loss, .first_bad_step = old.first_bad_step},
+                  {std::begin(old.metrics), std::end(old.metrics)}};
+  }
+  Totals totals;
+  if (bytes.size() < sizeof(LossTotals) || bytes.size() % sizeof(Tally) != 0) return std::nullopt;
+  std::memcpy(&totals.loss, bytes.data(), sizeof(LossTotals));
+  for (size_t at = sizeof(LossTotals); at < bytes.size(); at += sizeof(Tally)) {
+    std::memcpy(&totals.tallies.emplace_back(), bytes.data() + at, sizeof(Tally));
+  }
+  return totals;
+}
 
 // JSON has no NaN or infinity, so they travel as text, as in the job's metrics.
 Json FromNumber(double number) {
@@ -42,7 +75,6 @@ std::string Serialize(const RunState& state) {
   for (const EpochRecord& epoch : state.history) {
     history.push_back({{"logs", FromLogs(epoch.logs)}, {"seconds", epoch.seconds}});
   }
-  const std::string_view totals(reinterpret_cast<const char*>(&state.totals), sizeof(Totals));
   return Dump({{"format", kFormat},
                {"identity", state.identity},
                {"seed", state.seed},
@@ -50,7 +82,7 @@ std::string Serialize(const RunState& state) {
                {"micro_batch", state.micro_batch},
                {"epoch", state.position.epoch},
                {"batch", state.position.batch},
-               {"totals", absl::BytesToHexString(totals)},
+               {"totals", TotalsToHex(state.totals)},
                {"seconds", state.seconds},
                {"history", std::move(history)}});
 }
@@ -60,7 +92,8 @@ absl::StatusOr<RunState> ParseRunState(std::string_view text) {
   RunState state;
   try {
     const Json json = Json::parse(text);
-    if (json.at("format").get<int64_t>() != kFormat) {
+    const auto format = json.at("format").get<int64_t>();
+    if (format < 1 || format > kFormat) {
       return absl::InvalidArgumentError("is from another release of Trainshed");
     }
     json.at("identity").get_to(state.identity);
@@ -75,12 +108,9 @@ absl::StatusOr<RunState> ParseRunState(std::string_view text) {
       }
       json.at(key).get_to(*count);
     }
-    std::string totals;
-    if (!absl::HexStringToBytes(json.at("totals").get<std::string>(), &totals) ||
-        totals.size() != sizeof(Totals) || state.micro_batch == 0) {
-      return damaged;
-    }
-    std::memcpy(&state.totals, totals.data(), sizeof(Totals));
+    std::optional<Totals> totals = TotalsFromHex(json.at("totals").get<std::string>(), format);
+    if (!totals || state.micro_batch == 0) return damaged;
+    state.totals = *std::move(totals);
     for (const Json& epoch : json.at("history")) {
       EpochRecord& record = state.history.emplace_back();
       epoch.at("seconds").get_to(record.seconds);

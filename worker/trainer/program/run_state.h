@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/trainer/backend/ops.h"
 #include "worker/trainer/data/schedule.h"
+#include "worker/trainer/engine/totals.h"
 
 namespace trainshed::trainer {
 

@@ -3,10 +3,12 @@
 #include <getopt.h>
 
 #include <array>
+#include <cmath>
 #include <cstdlib>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -23,16 +25,8 @@ std::string EnvironmentValue(const char* name) {
   return value == nullptr ? "" : value;
 }
 
-NamedPath Locate(std::string_view word) {
-  const bool is_input = absl::ConsumePrefix(&word, kTrainerInputPrefix);
-  return {absl::StrCat(is_input ? EnvironmentValue("TRAINSHED_INPUT_DIR") + "/" : "", word),
-          Printable(word, 300)};
-}
-
 struct Given {
   Settings settings;
-  std::optional<NamedPath> targets;
-  std::optional<NamedPath> validation_targets;
   bool help = false;
 };
 
@@ -65,25 +59,37 @@ absl::Status SetPath(const char* value, Given& given) {
   return *value == '\0' ? BadInput("is not a path") : absl::OkStatus();
 }
 
-template <ArrayPaths Settings::* kField>
-absl::Status AddInput(const char* value, Given& given) {
-  (given.settings.*kField).push_back(Locate(value));
+template <ArrayPaths Settings::* kData, std::vector<NamedPath> ArrayPaths::* kPart>
+absl::Status AddArray(const char* value, Given& given) {
+  (given.settings.*kData.*kPart).push_back(Locate(value));
   return absl::OkStatus();
 }
 
-template <std::optional<NamedPath> Given::* kField>
-absl::Status SetTargets(const char* value, Given& given) {
-  if (given.*kField) {
-    return absl::UnimplementedError("is a second array of targets, and the trainer takes one");
+absl::Status AddClassWeights(const char* value, Given& given) {
+  for (const std::string_view entry : absl::StrSplit(value, ',')) {
+    const std::pair<std::string_view, std::string_view> parts =
+        absl::StrSplit(entry, absl::MaxSplits(':', 1));
+    int64_t label = 0;
+    float weight = 0;
+    if (!absl::SimpleAtoi(parts.first, &label) || !absl::SimpleAtof(parts.second, &weight) ||
+        !std::isfinite(weight)) {
+      return BadInput("is not a list of CLASS:WEIGHT, such as 0:1,1:4.5");
+    }
+    if (!given.settings.class_weights.emplace(label, weight).second) {
+      return BadInput("gives class ", label, " a second weight");
+    }
   }
-  given.*kField = Locate(value);
   return absl::OkStatus();
 }
 
 constexpr auto kFlags = std::to_array<Flag>({
-    {"x", "ARRAY", "The inputs: FILE.npy, FILE.npz or FILE.npz:KEY, once for each",
-     AddInput<&Settings::training>},
-    {"y", "ARRAY", "The targets", SetTargets<&Given::targets>},
+    {"x", "ARRAY", "The inputs: [NAME=]FILE.npy, FILE.npz or FILE.npz:KEY, once for each",
+     AddArray<&Settings::training, &ArrayPaths::inputs>},
+    {"y", "ARRAY", "The targets, once for each output",
+     AddArray<&Settings::training, &ArrayPaths::targets>},
+    {"sample-weight", "ARRAY", "Weights of examples or steps: once, or once for each output",
+     AddArray<&Settings::training, &ArrayPaths::sample_weights>},
+    {"class-weight", "LIST", "Weights of classes in training, such as 0:1,1:4.5", AddClassWeights},
     {"epochs", "N", "The epoch to stop after (default 1)", SetCount<&Settings::epochs, 0>},
     {"initial-epoch", "N", "Epochs that are done already", SetCount<&Settings::initial_epoch, 0>},
     {"batch-size", "N", "Examples for each update (default 32)",
@@ -95,8 +101,23 @@ constexpr auto kFlags = std::to_array<Flag>({
                   ? absl::OkStatus()
                   : BadInput("is not a fraction from 0 to below 1, such as 0.2");
      }},
-    {"validation-x", "ARRAY", "Inputs to validate on instead", AddInput<&Settings::validation>},
-    {"validation-y", "ARRAY", "Their targets", SetTargets<&Given::validation_targets>},
+    {"validation-x", "ARRAY", "Inputs to validate on instead",
+     AddArray<&Settings::validation, &ArrayPaths::inputs>},
+    {"validation-y", "ARRAY", "Their targets",
+     AddArray<&Settings::validation, &ArrayPaths::targets>},
+    {"validation-sample-weight", "ARRAY", "Their weights",
+     AddArray<&Settings::validation, &ArrayPaths::sample_weights>},
+    {"keras-backend", "NAME", "The one to follow where they differ: tensorflow, jax or torch",
+     [](const char* value, Given& given) {
+       given.settings.keras_backend = KerasBackendNamed(value);
+       return given.settings.keras_backend ? absl::OkStatus()
+                                           : BadInput("is not tensorflow, jax or torch");
+     }},
+    {"driven", "JSON", "Take batches of these shapes from trainshed.fit, on standard input",
+     [](const char* value, Given& given) {
+       given.settings.driven = value;
+       return absl::OkStatus();
+     }},
     {"no-shuffle", nullptr, "Keep the examples in order", SetSwitch<&Settings::shuffle, false>},
     {"seed", "N", "Fixes the order and all random layers",
      [](const char* value, Given& given) {
@@ -134,7 +155,7 @@ std::string Help() {
   for (const Flag& flag : kFlags) {
     const std::string form =
         absl::StrCat(flag.name, " ", absl::NullSafeStringView(flag.value_name));
-    absl::StrAppendFormat(&text, "  --%-22s%s\n", form, flag.help);
+    absl::StrAppendFormat(&text, "  --%-22s %s\n", form, flag.help);
   }
   return text;
 }
@@ -196,7 +217,34 @@ absl::Status ReadEnvironment(Settings& settings) {
   return ReadLimit("TRAINSHED_MICROBATCH", settings.micro_batch_limit);
 }
 
+absl::Status CheckArrayFlags(const Settings& settings) {
+  const ArrayPaths &training = settings.training, &validation = settings.validation;
+  if (settings.driven.empty() && (training.inputs.empty() || training.targets.empty())) {
+    return BadInput("both --x and --y are needed");
+  }
+  if (!settings.class_weights.empty() && !training.sample_weights.empty()) {
+    return BadInput("--class-weight cannot be combined with --sample-weight");
+  }
+  if (validation.inputs.empty() && validation.targets.empty() &&
+      validation.sample_weights.empty()) {
+    return absl::OkStatus();
+  }
+  if (validation.inputs.size() != training.inputs.size() ||
+      validation.targets.size() != training.targets.size()) {
+    return BadInput(
+        "validation needs a --validation-x for each --x, and a --validation-y for each --y");
+  }
+  if (settings.validation_split == 0) return absl::OkStatus();
+  return BadInput("--validation-split cannot be combined with --validation-x");
+}
+
 }  // namespace
+
+NamedPath Locate(std::string_view word) {
+  const bool is_input = absl::ConsumePrefix(&word, kTrainerInputPrefix);
+  return {absl::StrCat(is_input ? EnvironmentValue("TRAINSHED_INPUT_DIR") + "/" : "", word),
+          Printable(word, 300)};
+}
 
 absl::StatusOr<Settings> ReadSettings(int argc, char** argv) {
   Given given;
@@ -207,17 +255,7 @@ absl::StatusOr<Settings> ReadSettings(int argc, char** argv) {
 
   if (argc - optind != 1) return BadInput("name one model, as a .keras file");
   settings.model = Locate(argv[optind]);
-  if (settings.training.empty() || !given.targets) return BadInput("both --x and --y are needed");
-  settings.training.push_back(*given.targets);
-  if (!settings.validation.empty() || given.validation_targets) {
-    if (!given.validation_targets || settings.validation.size() + 1 != settings.training.size()) {
-      return BadInput("validation needs a --validation-x for each --x, and a --validation-y");
-    }
-    if (settings.validation_split > 0) {
-      return BadInput("--validation-split cannot be combined with --validation-x");
-    }
-    settings.validation.push_back(*given.validation_targets);
-  }
+  RETURN_IF_ERROR(CheckArrayFlags(settings));
   settings.epochs = std::max(settings.epochs, settings.initial_epoch);
   RETURN_IF_ERROR(ReadEnvironment(settings));
   return std::move(settings);

@@ -2,13 +2,16 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "base/file.h"
 #include "worker/trainer/engine/plan.h"
+#include "worker/trainer/model/keras_config.h"
 
 namespace trainshed::trainer {
 
@@ -18,8 +21,13 @@ struct NamedPath {
   std::string name;
 };
 
-// One array for each of the model's inputs, and then the targets.
-using ArrayPaths = std::vector<NamedPath>;
+// As they were given, so each may start with "NAME=".
+struct ArrayPaths {
+  std::vector<NamedPath> inputs, targets, sample_weights;
+};
+
+// `word` may name one of the job's inputs.
+NamedPath Locate(std::string_view word);
 
 struct Settings {
   // If set, printing it is all there is to do: help, or the version.
@@ -33,6 +41,10 @@ struct Settings {
   // Empty if none were named.
   ArrayPaths validation;
   double validation_split = 0;
+  std::map<int64_t, float> class_weights;
+  std::optional<KerasBackend> keras_backend;
+  // If set, batches come from trainshed.fit and not from files, and this JSON gives their shapes.
+  std::string driven;
   int64_t epochs = 1;
   int64_t initial_epoch = 0;
   int64_t batch_size = 32;

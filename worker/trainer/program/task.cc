@@ -9,7 +9,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "worker/trainer/files/errors.h"
-#include "worker/trainer/model/keras_config.h"
+#include "worker/trainer/program/data_files.h"
 #include "worker/trainer/program/failure.h"
 
 namespace trainshed::trainer {
@@ -19,51 +19,21 @@ namespace {
 constexpr Bytes kIndicesCheckedAhead = MiB(16);
 constexpr Bytes kCopyWorthMentioning = MiB(64);
 
-absl::StatusOr<std::vector<ArrayFile>> OpenArrays(const ArrayPaths& paths) {
-  std::vector<ArrayFile> arrays;
-  for (const NamedPath& path : paths) {
-    ASSIGN_OR_RETURN(ArrayFile array,
-                     ArrayFile::Open(path.path, path.name, &path == &paths.back() ? "y" : "x"));
-    if (!arrays.empty() && array.examples() != arrays.front().examples()) {
-      return BadInput(arrays.front().name(), " has ", Count(arrays.front().examples(), "example"),
-                      ", but ", array.name(), " has ", array.examples());
-    }
-    arrays.push_back(std::move(array));
-  }
-  return arrays;
-}
-
-Shape ExampleShape(const ArrayFile& array) {
-  return {array.example_shape().begin(), array.example_shape().end()};
-}
-
 Meaning MeaningOf(const Model& model, size_t array) {
-  const bool is_target = array == model.inputs.size();
-  const Feed& feed = is_target ? model.target : model.inputs[array];
-  return {.index_limit = feed.index_limit, .labels = is_target, .integral = feed.integral};
-}
-
-absl::Status ReadModel(Task& task) {
-  DataShapes shapes;
-  for (const ArrayFile& array : task.training_arrays) shapes.inputs.push_back(ExampleShape(array));
-  shapes.target = shapes.inputs.back();
-  shapes.inputs.pop_back();
-  absl::StatusOr<Model> model = ReadKerasConfig(task.file.config(), shapes);
-  if (!model.ok()) {
-    return {model.status().code(), absl::StrCat(task.file.name(), ": ", model.status().message())};
-  }
-  task.model = *std::move(model);
-  for (const Variable& variable : task.model.variables) {
-    task.variables.push_back({variable.path, variable.shape});
-  }
-  return absl::OkStatus();
+  const Feed& feed = *model.feeds()[array];
+  return {.index_limit = feed.index_limit,
+          .labels = array >= model.inputs.size(),
+          .integral = feed.integral,
+          .boolean = feed.boolean,
+          .ignored_label = feed.ignored_label};
 }
 
 absl::Status CheckWeights(Task& task, const Settings& settings) {
   RETURN_IF_ERROR(task.file.OpenWeights(settings.scratch_folder, /*quick=*/settings.plan_only));
-  const int64_t weights = std::ranges::count(task.model.variables, kAbsent, &Variable::slot_of);
+  const int64_t weights = std::ranges::count(task.model.variables, false, &Variable::of_optimizer);
   const int64_t slots = std::ssize(task.variables) - weights;
-  const int64_t saved_slots = task.file.CountOptimizerSlots();
+  const Optimizer& optimizer = task.model.optimizer;
+  const int64_t saved_slots = task.file.CountOptimizerSlots(optimizer.scheduled);
   if (saved_slots != 0 && saved_slots != slots) {
     return absl::UnimplementedError(absl::StrCat(
         "the optimizer in ", task.file.name(), " has ", Count(saved_slots, "slot"),
@@ -73,26 +43,31 @@ absl::Status CheckWeights(Task& task, const Settings& settings) {
   task.saved_variables = weights + saved_slots;
   RETURN_IF_ERROR(task.file.Check(std::span(task.variables).first(task.saved_variables)));
   RETURN_IF_ERROR(task.file.CheckNoOthers(task.variables));
-  ASSIGN_OR_RETURN(const std::optional<OptimizerCounters> counters, task.file.ReadCounters());
-  task.counters = counters.value_or(OptimizerCounters{0, task.model.optimizer.learning_rate});
+  ASSIGN_OR_RETURN(const std::optional<OptimizerCounters> counters,
+                   task.file.ReadCounters(optimizer.scheduled));
+  task.counters = counters.value_or(OptimizerCounters{0, optimizer.learning_rate});
   return absl::OkStatus();
+}
+
+absl::Status LoadModel(Task& task, const Settings& settings, const DataShapes& shapes,
+                       bool sets_learning_rate) {
+  absl::StatusOr<Model> model =
+      ReadKerasConfig(task.file.config(), shapes, {settings.keras_backend, sets_learning_rate});
+  if (!model.ok()) {
+    return {model.status().code(), absl::StrCat(task.file.name(), ": ", model.status().message())};
+  }
+  task.model = *std::move(model);
+  for (const Variable& variable : task.model.variables) {
+    task.variables.push_back({variable.path, variable.shape});
+  }
+  return CheckWeights(task, settings);
 }
 
 absl::Status Split(Task& task, const Settings& settings) {
   const int64_t examples = task.training_arrays.front().examples();
   task.training = {0, examples, settings.batch_size};
-  task.validation = {0, 0, settings.batch_size};
-  for (size_t i = 0; i < task.validation_arrays.size(); ++i) {
-    const ArrayFile& array = task.validation_arrays[i];
-    const ArrayFile& like = task.training_arrays[i];
-    if (ExampleShape(array) != ExampleShape(like)) {
-      return absl::UnimplementedError(absl::StrCat(
-          "the examples in ", array.name(), " have the shape ", FormatTuple(array.example_shape()),
-          ", and those in ", like.name(), " ", FormatTuple(like.example_shape()),
-          "; the trainer needs one shape for training and validation"));
-    }
-    task.validation.examples = array.examples();
-  }
+  const std::vector<ArrayFile>& held_out = task.validation_arrays;
+  task.validation = {0, held_out.empty() ? 0 : held_out.front().examples(), settings.batch_size};
   if (settings.validation_split == 0) return absl::OkStatus();
   // The same arithmetic as Keras's, so that the same examples are held out.
   const auto kept = static_cast<int64_t>(
@@ -119,31 +94,45 @@ absl::Status CheckWritable(const Path& path) {
 }
 
 absl::StatusOr<std::vector<ExampleReader>> OpenEach(const std::vector<ArrayFile>& arrays,
-                                                    const Model& model, const Settings& settings) {
+                                                    const Model& model, const Settings& settings,
+                                                    bool training) {
   std::vector<ExampleReader> readers;
+  if (arrays.empty()) return readers;
   for (const ArrayFile& array : arrays) {
     if (array.needs_copy() && array.header().data_size >= kCopyWorthMentioning) {
       Say(absl::StrCat(array.name(),
                        " is compressed or in Fortran order; making a working copy of ",
                        FormatSize(array.header().data_size), " on disk"));
     }
-    ASSIGN_OR_RETURN(
-        ExampleReader reader,
-        ExampleReader::Open(array, MeaningOf(model, readers.size()), settings.scratch_folder));
+    Meaning meaning = MeaningOf(model, readers.size());
+    if (training && &array == &arrays.back()) meaning.class_weights = settings.class_weights;
+    ASSIGN_OR_RETURN(ExampleReader reader,
+                     ExampleReader::Open(array, meaning, settings.scratch_folder));
     readers.push_back(std::move(reader));
+  }
+  for (const std::vector<const Feed*> feeds = model.feeds(); readers.size() < feeds.size();) {
+    readers.push_back(ExampleReader::OfOnes(ElementCount(feeds[readers.size()]->shape)));
   }
   return readers;
 }
 
 }  // namespace
 
+absl::StatusOr<Task> OpenModel(const Settings& settings, const DataShapes& shapes,
+                               bool sets_learning_rate) {
+  ASSIGN_OR_RETURN(KerasFile file, KerasFile::Open(settings.model.path, settings.model.name));
+  Task task{.file = std::move(file)};
+  RETURN_IF_ERROR(LoadModel(task, settings, shapes, sets_learning_rate));
+  return task;
+}
+
 absl::StatusOr<Task> OpenTask(const Settings& settings) {
   ASSIGN_OR_RETURN(KerasFile file, KerasFile::Open(settings.model.path, settings.model.name));
   Task task{.file = std::move(file)};
-  ASSIGN_OR_RETURN(task.training_arrays, OpenArrays(settings.training));
-  ASSIGN_OR_RETURN(task.validation_arrays, OpenArrays(settings.validation));
-  RETURN_IF_ERROR(ReadModel(task));
-  RETURN_IF_ERROR(CheckWeights(task, settings));
+  ASSIGN_OR_RETURN(DataFiles data, OpenDataFiles(settings, task.file.config()));
+  task.training_arrays = std::move(data.training);
+  task.validation_arrays = std::move(data.validation);
+  RETURN_IF_ERROR(LoadModel(task, settings, data.shapes, /*sets_learning_rate=*/false));
   RETURN_IF_ERROR(Split(task, settings));
   for (const auto* arrays : {&task.training_arrays, &task.validation_arrays}) {
     for (size_t i = 0; i < arrays->size(); ++i) {
@@ -157,8 +146,10 @@ absl::StatusOr<Task> OpenTask(const Settings& settings) {
 
 absl::StatusOr<Readers> OpenReaders(const Task& task, const Settings& settings) {
   Readers readers;
-  ASSIGN_OR_RETURN(readers.training, OpenEach(task.training_arrays, task.model, settings));
-  ASSIGN_OR_RETURN(readers.validation, OpenEach(task.validation_arrays, task.model, settings));
+  ASSIGN_OR_RETURN(readers.training,
+                   OpenEach(task.training_arrays, task.model, settings, /*training=*/true));
+  ASSIGN_OR_RETURN(readers.validation,
+                   OpenEach(task.validation_arrays, task.model, settings, /*training=*/false));
   return readers;
 }
 

@@ -7,7 +7,7 @@
 #include "absl/status/statusor.h"
 #include "worker/trainer/data/batch_stream.h"
 #include "worker/trainer/files/keras_file.h"
-#include "worker/trainer/model/model.h"
+#include "worker/trainer/model/keras_config.h"
 #include "worker/trainer/program/settings.h"
 
 namespace trainshed::trainer {
@@ -21,12 +21,16 @@ struct Task {
   size_t saved_variables = 0;
   OptimizerCounters counters;
 
-  // As in Settings.
+  // For the first of the model's feeds, in their order. Any sample weights after those are ones.
   std::vector<ArrayFile> training_arrays;
   std::vector<ArrayFile> validation_arrays;
   Batches training;
   Batches validation;
 };
+
+// Opens the model alone, for data of these shapes that comes from elsewhere.
+absl::StatusOr<Task> OpenModel(const Settings& settings, const DataShapes& shapes,
+                               bool sets_learning_rate);
 
 // Reads headers, and the start of each array of labels or indices, so it is quick for any data.
 absl::StatusOr<Task> OpenTask(const Settings& settings);

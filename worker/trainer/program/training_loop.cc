@@ -17,10 +17,10 @@ Slots SlotsOf(const Engine& engine) {
   static_assert(std::tuple_size_v<Slots> == kStagingSlots);
   Slots slots;
   for (int slot = 0; slot < kStagingSlots; ++slot) {
-    for (int input = 0; input < std::ssize(engine.model().inputs); ++input) {
-      slots[slot].push_back(static_cast<std::byte*>(engine.Input(slot, input)));
+    const int64_t feeds = std::ssize(engine.model().feeds());
+    for (int feed = 0; feed < feeds; ++feed) {
+      slots[slot].push_back(static_cast<std::byte*>(engine.Input(slot, feed)));
     }
-    slots[slot].push_back(static_cast<std::byte*>(engine.Target(slot)));
   }
   return slots;
 }
@@ -145,8 +145,7 @@ absl::Status TrainingLoop::Save(const Path& path, const std::string& note) {
   const auto source = [&](size_t variable, int64_t first, std::span<float> values) {
     return FromEngine(engine_.ReadVariable(static_cast<VariableId>(variable), first, values));
   };
-  return task_.file.Save(path, {engine_.iteration(), engine_.learning_rate()}, task_.variables,
-                         source, note);
+  return task_.file.Save(path, CountersOf(engine_), task_.variables, source, note);
 }
 
 absl::Status TrainingLoop::SaveCheckpoint() {
@@ -167,10 +166,9 @@ absl::Status TrainingLoop::Stop() {
 }
 
 Logs TrainingLoop::LogsOf(const Totals& totals, std::string_view prefix) const {
-  const Scores scores = ScoresOf(task_.model, totals);
-  Logs logs = {{absl::StrCat(prefix, "loss"), scores.loss}};
-  for (size_t i = 0; i < scores.metrics.size(); ++i) {
-    logs.emplace(absl::StrCat(prefix, task_.model.metrics[i].name), scores.metrics[i]);
+  Logs logs;
+  for (const auto& [name, value] : ScoresOf(task_.model, totals).logs) {
+    logs.emplace(absl::StrCat(prefix, name), value);
   }
   return logs;
 }

@@ -47,11 +47,11 @@ absl::Status Randomize(const char* from, const char* to) {
   ASSIGN_OR_RETURN(const Model model, ReadKerasConfig(file.config()));
   std::vector<SavedVariable> weights;
   for (const Variable& variable : model.variables) {
-    if (variable.slot_of == kAbsent) weights.push_back({variable.path, variable.shape});
+    if (!variable.of_optimizer()) weights.push_back({variable.path, variable.shape});
   }
   const auto draw = [&](size_t variable, int64_t first, std::span<float> values) {
     const Shape& shape = weights[variable].shape;
-    const int64_t fan_in = ElementCount(shape) / shape.back();
+    const int64_t fan_in = shape.empty() ? 1 : ElementCount(shape) / shape.back();
     const float reach = std::clamp(1 / std::sqrt(static_cast<float>(fan_in)), 0.01f, 0.2f);
     for (float& value : values) {
       value =
@@ -59,7 +59,9 @@ absl::Status Randomize(const char* from, const char* to) {
     }
     return absl::OkStatus();
   };
-  return file.Save(to, {.learning_rate = model.optimizer.learning_rate}, weights, draw, "");
+  OptimizerCounters counters;
+  if (!model.optimizer.scheduled) counters.learning_rate = model.optimizer.learning_rate;
+  return file.Save(to, counters, weights, draw, "");
 }
 
 absl::Status Run(int argc, char** argv) {

@@ -1,4 +1,4 @@
-// Losses and metrics. They are those of ScoreRow, but with a team on each row.
+// Losses and metrics, with a team on each row.
 #pragma once
 
 #include <cmath>
@@ -16,106 +16,92 @@ struct TallySum : Tally {
   }
 };
 
+// Sums the threads' tallies. A lone task adds that to `tallies`. Otherwise `tallies` has one for
+// each task, for an AddTalliesKernel.
+TRAINSHED_DEVICE inline void AddTaskTally(const Block& block, int64_t task, int64_t tasks,
+                                          Tally mine, Tally* tallies) {
+  const TallySum total = block.Sum(Teams{.size = kBlockThreads}, TallySum{mine});
+  if (block.thread() == 0) tallies[task] = tasks == 1 ? total + *tallies : total;
+}
+
+// The Team of score_math.h. That of a masked row has no columns, but still meets the barriers.
+struct RowTeam {
+  const Block& block;
+  Teams teams;
+  RowShare share;
+
+  template <class Body>
+  TRAINSHED_DEVICE void ForEach(const Body& body) const {
+    for (int64_t c = share.first; c < share.end; c += share.step) body(c);
+  }
+  template <class Term>
+  TRAINSHED_DEVICE float Sum(const Term& term) const {
+    float sum = 0;
+    for (int64_t c = share.first; c < share.end; c += share.step) sum += term(c);
+    return block.Sum(teams, sum);
+  }
+  TRAINSHED_DEVICE Winner Best(const float* values) const {
+    return RowWinner(block, teams, share, values - share.start);
+  }
+  TRAINSHED_DEVICE float Greatest(const float* values) const { return Best(values).value; }
+  TRAINSHED_DEVICE int64_t FirstGreatest(const float* values) const {
+    return Best(values).position;
+  }
+  TRAINSHED_DEVICE void Put(float* row, int64_t column, float value) const {
+    if (row != nullptr) row[column] = value;
+  }
+};
+
 struct ScoreKernel {
   int64_t tasks;
   Teams teams;
   Score op;
-  const float* prediction;
-  const float* targets;  // Of int32 for the sparse kinds.
-  const float* mask;
-  float* gradient;
-  // A lone task adds to this. Otherwise it has one for each task, for an AddTalliesKernel.
+  ScoreOperands operands;
+  Tally* tallies;  // These two are optional, and as for AddTaskTally.
+  Tally* accuracies;
+
+  TRAINSHED_DEVICE void operator()(const Block& block, int64_t task) const {
+    RowTeam team{block, teams, RowShare(block, teams, task, op.rows, op.columns)};
+    const ScoredRow row = RowOf(op, operands, Least(team.share.row, op.rows - 1));
+    ScoreRule rule = RuleOf(op, operands);
+    // First, because the gradient may overwrite the predictions.
+    if (accuracies != nullptr) {
+      RowTeam unmasked = team;
+      if (row.masked) unmasked.share.end = 0;
+      const float hit = Accuracy(rule, row, unmasked);
+      AddTaskTally(block, task, tasks, unmasked.share.leads() ? Tally{hit, 1} : Tally{},
+                   accuracies);
+    }
+    if (row.masked || row.ignored) {
+      team.ForEach([&](int64_t c) { team.Put(row.gradient, c, 0); });
+      team.share.end = 0;
+    }
+    const float value = ScoreRow(rule, row, team);
+    if (tallies == nullptr) return;
+    AddTaskTally(block, task, tasks, team.share.leads() ? TallyOf(op, row, value) : Tally{},
+                 tallies);
+  }
+};
+
+// A task for each bucket of each column that is counted apart, since there are no atomics.
+struct CountOutcomesKernel {
+  int64_t tasks;
+  CountOutcomes op;
+  const float *prediction, *target, *weights;
   Tally* tallies;
 
   TRAINSHED_DEVICE void operator()(const Block& block, int64_t task) const {
-    RowShare share(block, teams, task, op.rows, op.columns);
-    if (share.end > 0 && mask != nullptr && mask[share.row] == 0) {
-      for (int64_t c = share.first; c < share.end; c += share.step) SetSlope(share, c, 0);
-      share.end = 0;
+    const auto [own_column, bucket] = Split(task, op.buckets);
+    const int64_t columns = op.by_column ? 1 : op.columns;
+    TallySum total;
+    for (int64_t i = block.thread(); i < op.rows * columns; i += kBlockThreads) {
+      const auto [row, column] = Split(i, columns);
+      if (BucketOf(op, prediction + row * op.columns, own_column + column) != bucket) continue;
+      const double weight = weights == nullptr ? 1 : weights[row / op.rows_per_weight];
+      total =
+          total + Tally{target[row * op.columns + own_column + column] != 0 ? weight : 0, weight};
     }
-    const float value = RowValue(block, share);
-    const TallySum total =
-        block.Sum(Teams{.size = kBlockThreads}, share.leads() ? TallySum{{value, 1}} : TallySum{});
-    if (block.thread() == 0) tallies[task] = tasks == 1 ? total + *tallies : total;
-  }
-
-  // Which function is called is the same for the whole block, as their barriers require.
-  TRAINSHED_DEVICE float RowValue(const Block& block, const RowShare& share) const {
-    switch (op.kind) {
-      case ScoreKind::kCategoricalAccuracy:
-      case ScoreKind::kSparseAccuracy:
-        return Accuracy(block, share);
-      case ScoreKind::kCategoricalCrossentropy:
-      case ScoreKind::kSparseCrossentropy:
-        return op.from_logits ? OfLogits(block, share) : OfProbabilities(block, share);
-      default:
-        return MeanOfElements(block, share);
-    }
-  }
-
-  TRAINSHED_DEVICE void SetSlope(const RowShare& share, int64_t column, float slope) const {
-    if (gradient != nullptr) gradient[share.start + column] = slope;
-  }
-
-  TRAINSHED_DEVICE float Wanted(const RowShare& share, int64_t column) const {
-    return ClassTarget(op, targets + (IsSparse(op.kind) ? share.row : share.start), column);
-  }
-
-  TRAINSHED_DEVICE float MeanOfElements(const Block& block, const RowShare& share) const {
-    const auto columns = static_cast<float>(op.columns);
-    float sum = 0;
-    for (int64_t c = share.first; c < share.end; c += share.step) {
-      float slope = 0;
-      sum += ScoreElement(op, prediction[share.start + c], targets[share.start + c], &slope);
-      SetSlope(share, c, slope / columns);
-    }
-    return block.Sum(teams, sum) / columns;
-  }
-
-  TRAINSHED_DEVICE float Accuracy(const Block& block, const RowShare& share) const {
-    const int32_t guess = RowWinner(block, teams, share, prediction).position;
-    if (IsSparse(op.kind)) return share.end > 0 ? Wanted(share, guess) : 0;
-    return guess == RowWinner(block, teams, share, targets).position ? 1.0f : 0.0f;
-  }
-
-  TRAINSHED_DEVICE float OfLogits(const Block& block, const RowShare& share) const {
-    const float greatest = RowWinner(block, teams, share, prediction).value;
-    float total = 0;
-    Pair mass_and_loss;
-    for (int64_t c = share.first; c < share.end; c += share.step) {
-      const float shortfall = greatest - prediction[share.start + c];
-      const float wanted = Wanted(share, c);
-      total += expf(-shortfall);
-      mass_and_loss = mass_and_loss + Pair{wanted, wanted * shortfall};
-    }
-    total = block.Sum(teams, total);
-    const auto [mass, loss] = block.Sum(teams, mass_and_loss);
-    for (int64_t c = share.first; c < share.end; c += share.step) {
-      const float odds = expf(prediction[share.start + c] - greatest);
-      SetSlope(share, c, odds * (mass / total) - Wanted(share, c));
-    }
-    return loss + mass * logf(total);
-  }
-
-  TRAINSHED_DEVICE float OfProbabilities(const Block& block, const RowShare& share) const {
-    float total = 0;
-    for (int64_t c = share.first; c < share.end; c += share.step) {
-      total += prediction[share.start + c];
-    }
-    total = block.Sum(teams, total);
-    Pair mass_and_loss;
-    for (int64_t c = share.first; c < share.end; c += share.step) {
-      const float part = prediction[share.start + c] / total;
-      const float p = Clamp(part, kProbabilityMargin, 1 - kProbabilityMargin);
-      const float wanted = Wanted(share, c);
-      mass_and_loss = mass_and_loss + Pair{p == part ? wanted : 0, -wanted * logf(p)};
-      SetSlope(share, c, p == part ? -wanted / prediction[share.start + c] : 0);
-    }
-    const auto [mass, loss] = block.Sum(teams, mass_and_loss);
-    for (int64_t c = share.first; gradient != nullptr && c < share.end; c += share.step) {
-      gradient[share.start + c] += mass / total;
-    }
-    return loss;
+    AddTaskTally(block, 0, 1, total, tallies + task);
   }
 };
 
@@ -136,10 +122,14 @@ struct AddTalliesKernel {
 
 struct EndBatchKernel {
   int64_t count;  // Always 1.
+  EndBatch op;
   const StepInputs* step;
-  Totals* totals;
+  LossTotals* totals;
+  Tally *batch, *mean;
 
-  TRAINSHED_DEVICE void operator()(int64_t /*index*/) const { CloseBatch(*step, totals); }
+  TRAINSHED_DEVICE void operator()(int64_t /*index*/) const {
+    CloseLoss(op, *step, batch, mean, totals);
+  }
 };
 
 }  // namespace trainshed::trainer::gpu

@@ -7,6 +7,7 @@
 
 namespace trainshed::trainer::gpu {
 
-using TrainingKernels = KernelList<ScoreKernel, AddTalliesKernel, EndBatchKernel, UpdateKernel>;
+using TrainingKernels = KernelList<ScoreKernel, CountOutcomesKernel, AddTalliesKernel,
+                                   EndBatchKernel, PenalizeKernel, UpdateKernel>;
 
 }  // namespace trainshed::trainer::gpu

@@ -1,18 +1,41 @@
-// The kernels of the optimizers.
+// The kernels of the optimizers and the regularizers.
 #pragma once
 
 #include <cstdint>
 
 #include "worker/trainer/backend/optimizer_math.h"
 #include "worker/trainer/gpu/kernels/block.h"
+#include "worker/trainer/gpu/kernels/scores.h"
 
 namespace trainshed::trainer::gpu {
+
+struct PenalizeKernel {
+  static constexpr int64_t kTaskElements = int64_t{16} * kBlockThreads;
+
+  int64_t tasks;
+  Penalize op;
+  const float* x;
+  const Tally* multiplier;
+  float* gradient;
+  Tally* tallies;  // As for AddTaskTally.
+
+  TRAINSHED_DEVICE void operator()(const Block& block, int64_t task) const {
+    const float factor = PenaltyFactor(op, multiplier);
+    const int64_t end = Least(op.count, (task + 1) * kTaskElements);
+    float sum = 0;
+    for (int64_t i = task * kTaskElements + block.thread(); i < end; i += kBlockThreads) {
+      sum += PenaltyOf(op, x[i]);
+      if (gradient != nullptr) Store(gradient + i, factor * PenaltySlope(op, x[i]), op.accumulate);
+    }
+    AddTaskTally(block, task, tasks, {sum, 0}, tallies);
+  }
+};
 
 struct UpdateKernel {
   int64_t count, columns;
   OptimizerRule rule;
   const StepInputs* step;
-  const Totals* totals;
+  const LossTotals* totals;
   const float* sum_squares;
   const int32_t* indices;
   const float* gradients;
