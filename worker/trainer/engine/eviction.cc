@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <limits>
+#include <span>
 #include <utility>
 
 namespace trainshed::trainer {
@@ -14,12 +15,15 @@ constexpr size_t kMostEventsForStep = 12;
 
 class PassPlayer {
  public:
-  PassPlayer(const PassGraph& graph, Bytes limit, const EvictionRule& rule)
+  PassPlayer(const PassGraph& graph, Bytes limit, const EvictionRule& rule, int64_t& patience)
       : graph_(graph),
         limit_(limit),
         rule_(rule),
+        patience_(patience),
         values_(graph.values.size()),
-        recipes_(graph.recipes.size()) {
+        recipes_(graph.recipes.size()),
+        end_of_values_(static_cast<int>(values_.size())),
+        end_of_recipes_(static_cast<int>(recipes_.size())) {
     for (size_t id = 0; id < values_.size(); ++id) {
       values_[id].next_step = graph.values[id].steps.front();
     }
@@ -107,16 +111,33 @@ class PassPlayer {
       values_[id].next_step = next == steps.end() ? kNever : *next;
     }
     events_.push_back({now_});
+    ForgetTheEnd();
     return true;
+  }
+
+  // The backward pass leaves the latest recipes and values behind for good.
+  void ForgetTheEnd() {
+    const auto used = [&](int id) { return values_[id].next_step != kNever; };
+    while (finished_ == std::ssize(recipes_) && end_of_recipes_ > 0) {
+      const PassGraph::Recipe& recipe = graph_.recipes[end_of_recipes_ - 1];
+      if (std::ranges::any_of(recipe.outputs, used)) break;
+      for (const int id : recipe.outputs) Hold(id, false);
+      --end_of_recipes_;
+    }
+    while (end_of_values_ > 0 && graph_.values[end_of_values_ - 1].recipe >= end_of_recipes_) {
+      --end_of_values_;
+    }
   }
 
   // For `size` beside what is held. `running` is the recipe that is being repeated, or kNever.
   bool MakeRoom(Bytes size, int running) {
     while (held_bytes_ + size > limit_) {
+      patience_ -= end_of_values_ + end_of_recipes_;
+      if (patience_ <= 0) return false;
       LookAhead();
       int victim = -1;
       std::pair<bool, double> lowest;
-      for (int id = 0; id < std::ssize(values_); ++id) {
+      for (int id = 0; id < end_of_values_; ++id) {
         const ValueState& value = values_[id];
         if (!value.held) continue;
         if (value.useful_at == kNever) {
@@ -156,12 +177,12 @@ class PassPlayer {
   }
 
   void LookAhead() {
-    for (ValueState& value : values_) {
+    for (ValueState& value : std::span(values_).first(end_of_values_)) {
       value.needed_at = value.useful_at = value.next_step;
       value.work_after = 0;
     }
     int end = 0;
-    for (int index = finished_ - 1; index >= 0; --index) {
+    for (int index = std::min(finished_, end_of_recipes_) - 1; index >= 0; --index) {
       const PassGraph::Recipe& recipe = graph_.recipes[index];
       int needed_at = kNever, useful_at = kNever;
       double work_after = 0;
@@ -200,9 +221,11 @@ class PassPlayer {
   const PassGraph& graph_;
   const Bytes limit_;
   const EvictionRule rule_;
+  int64_t& patience_;
   std::vector<ValueState> values_;
   std::vector<RecipeState> recipes_;
-  int now_ = 0;       // The current step.
+  int end_of_values_, end_of_recipes_;  // Those from here on are of no more use.
+  int now_ = 0;                         // The current step.
   int finished_ = 0;  // The number of recipes whose nodes have all had their steps.
   Bytes held_bytes_ = 0;
   std::vector<int> missing_;
@@ -212,8 +235,9 @@ class PassPlayer {
 }  // namespace
 
 std::optional<std::vector<PassEvent>> PlayWithin(const PassGraph& graph, Bytes limit,
-                                                 const EvictionRule& rule, double most_work) {
-  return PassPlayer(graph, limit, rule).Play(most_work);
+                                                 const EvictionRule& rule, double most_work,
+                                                 int64_t& patience) {
+  return PassPlayer(graph, limit, rule, patience).Play(most_work);
 }
 
 }  // namespace trainshed::trainer

@@ -2,6 +2,7 @@
 // needed, and made again when they are.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <vector>
 
@@ -28,8 +29,11 @@ struct EvictionRule {
   bool by_distance = true;
 };
 
-// Unset if some step does not fit, or if more work than `most_work` would be repeated.
+// Unset if some step does not fit, or if more work than `most_work` would be repeated. Its time
+// grows with the square of the model's depth, so it counts `patience` down for each value and
+// recipe that it looks at, and gives up at 0. A clock would make the plan differ from run to run.
 std::optional<std::vector<PassEvent>> PlayWithin(const PassGraph& graph, Bytes limit,
-                                                 const EvictionRule& rule, double most_work);
+                                                 const EvictionRule& rule, double most_work,
+                                                 int64_t& patience);
 
 }  // namespace trainshed::trainer

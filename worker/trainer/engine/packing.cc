@@ -10,7 +10,8 @@
 namespace trainshed::trainer {
 namespace {
 
-// The blocks placed so far, by periods of time, so that a new one is compared with few of them.
+// The blocks placed so far. They are listed by periods of time, so that a new one is compared with
+// few of them, and by place, for when it is alive with too many to sort.
 class PlacedBlocks {
  public:
   explicit PlacedBlocks(int operations) : periods_(operations / kPeriod + 1) {}
@@ -18,21 +19,13 @@ class PlacedBlocks {
   // Puts it in the lowest gap among those that are alive with it, and returns its end.
   Offset Add(Block& block) {
     const int first = block.first_use / kPeriod, last = block.last_use / kPeriod;
-    taken_.clear();
-    const auto note = [&](const std::vector<Block>& others) {
-      for (const Block& other : others) {
-        if (other.last_use < block.first_use || block.last_use < other.first_use) continue;
-        taken_.emplace_back(other.place, other.place + Aligned(other.size));
-      }
-    };
-    note(periods_[first].continuing);
-    for (int period = first; period <= last; ++period) note(periods_[period].starting);
-    std::ranges::sort(taken_);
     block.place = 0;
-    for (const auto& [begin, end] : taken_) {
-      if (block.place + block.size <= begin) break;
-      block.place = std::max(block.place, end);
+    for (const Block& other : Nearby(first, last)) {
+      if (other.last_use < block.first_use || block.last_use < other.first_use) continue;
+      if (block.place + block.size <= other.place) break;
+      block.place = std::max(block.place, other.place + Aligned(other.size));
     }
+    all_.push_back(block);
     periods_[first].starting.push_back(block);
     for (int period = first + 1; period <= last; ++period) {
       periods_[period].continuing.push_back(block);
@@ -41,14 +34,33 @@ class PlacedBlocks {
   }
 
  private:
-  static constexpr int kPeriod = 64;
+  static constexpr int kPeriod = 32;
 
   struct Period {
     std::vector<Block> starting, continuing;
   };
 
+  // At least those that are alive in these periods, by place.
+  const std::vector<Block>& Nearby(int first, int last) {
+    size_t count = periods_[first].continuing.size();
+    for (int period = first; period <= last; ++period) count += periods_[period].starting.size();
+    if (count > all_.size() / 32) {
+      const auto unsorted = all_.begin() + std::exchange(sorted_, std::ssize(all_));
+      std::ranges::sort(unsorted, all_.end(), {}, &Block::place);
+      std::ranges::inplace_merge(all_, unsorted, {}, &Block::place);
+      return all_;
+    }
+    nearby_ = periods_[first].continuing;
+    for (const Period& period : std::span(periods_).subspan(first, last - first + 1)) {
+      nearby_.insert(nearby_.end(), period.starting.begin(), period.starting.end());
+    }
+    std::ranges::sort(nearby_, {}, &Block::place);
+    return nearby_;
+  }
+
   std::vector<Period> periods_;
-  std::vector<std::pair<Offset, Offset>> taken_;
+  std::vector<Block> all_, nearby_;
+  std::ptrdiff_t sorted_ = 0;  // How many at the start of `all_` are in order.
 };
 
 Offset PlaceInOrder(std::span<Block* const> order, int operations) {

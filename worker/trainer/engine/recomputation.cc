@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstddef>
+#include <cstdint>
 #include <map>
 #include <utility>
 #include <vector>
@@ -14,6 +16,11 @@ namespace {
 // With this many more forward passes a step takes about four times as long. Memory that is saved
 // beyond that is little, and dear.
 constexpr double kMostForwardPasses = 8;
+
+// For each search: a second or two, which only models of thousands of layers use up.
+constexpr int64_t kPatience = 300'000'000;
+// Cancelling takes time by the square of this.
+constexpr size_t kMostEventsToCancel = 30'000;
 
 // The first is the best at meeting a low limit.
 constexpr EvictionRule kRules[] = {{.neighbours = 1, .unread = 1, .by_distance = false},
@@ -54,6 +61,7 @@ class Timeline {
   // Eviction cannot know which values will turn out to be of no use, and so leaves room unused.
   // This cancels each repetition whose values can be kept in that room, the dearest first.
   void CancelWhatFits(Bytes limit) {
+    if (events_.size() > kMostEventsToCancel) return;
     std::multimap<double, int> by_worth;
     for (int at = 0; at < std::ssize(events_); ++at) {
       if (events_[at].recipe < 0) continue;
@@ -144,10 +152,11 @@ class Timeline {
 
 std::optional<RecomputingPass> RecomputeWithin(const PassGraph& graph, Bytes limit) {
   std::optional<RecomputingPass> best;
+  int64_t patience = kPatience;
   for (const EvictionRule& rule : kRules) {
     // Cancelling seldom saves half.
     const double passes = std::min(kMostForwardPasses, best ? 2 * best->repeated_work : HUGE_VAL);
-    auto events = PlayWithin(graph, limit, rule, passes * ForwardWork(graph));
+    auto events = PlayWithin(graph, limit, rule, passes * ForwardWork(graph), patience);
     if (!events) continue;
     Timeline timeline(graph, *std::move(events));
     timeline.CancelWhatFits(limit);
@@ -168,9 +177,11 @@ RecomputingPass RecomputeMost(const PassGraph& graph) {
     too_little = std::max(too_little, size);
   }
   Bytes enough = Timeline(graph, best).Result().peak;
-  while (enough > too_little + too_little / 50 + 1) {
+  int64_t patience = kPatience;
+  while (patience > 0 && enough > too_little + too_little / 50 + 1) {
     const Bytes limit = std::llround(std::sqrt(too_little) * std::sqrt(enough));
-    auto events = PlayWithin(graph, limit, kRules[0], kMostForwardPasses * ForwardWork(graph));
+    auto events =
+        PlayWithin(graph, limit, kRules[0], kMostForwardPasses * ForwardWork(graph), patience);
     (events ? enough : too_little) = limit;
     if (events) best = *std::move(events);
   }
