@@ -136,6 +136,7 @@ void CheckForward(bool bfloat16) {
   for (int number = 0; const Case& c : Cases()) {
     SCOPED_TRACE(number++);
     Rig rig;
+    rig.prefer_library = number % 2 == 0;
     const Convolution op = MakeConvolution(rig, c, ActivationKind::kRelu, bfloat16);
     const Values x = rig.Read(op.x), kernel = rig.Read(op.kernel), bias = rig.Read(op.bias);
     Values y(OutputSize(c.images, c.window, c.filters));
@@ -209,6 +210,7 @@ void CheckGradients(bool sparse, bool bfloat16 = false) {
     SCOPED_TRACE(number++);
     if (sparse && c.groups > 1) continue;
     Rig rig;
+    rig.prefer_library = number % 4 < 2;
     ConvolutionBackward op = {
         .x = rig.Factors(InputSize(c.images, c.window), bfloat16),
         .kernel = rig.Factors(KernelSize(c), bfloat16),

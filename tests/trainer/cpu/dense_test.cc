@@ -9,10 +9,11 @@
 namespace trainshed::trainer {
 namespace {
 
-void CheckGemm(Gemm op, int64_t gap) {
+void CheckGemm(Gemm op, int64_t gap, bool by_library = false) {
   SCOPED_TRACE(testing::Message() << op.m << " x " << op.n << " x " << op.k << ", transposes "
                                   << op.transpose_a << op.transpose_b << ", gap " << gap);
   Rig rig;
+  rig.prefer_library = by_library;
   op.lda = (op.transpose_a ? op.m : op.k) + gap;
   op.ldb = (op.transpose_b ? op.k : op.n) + gap;
   op.ldc = op.n + gap;
@@ -51,15 +52,18 @@ TEST(GemmTest, MatchesTheDefinition) {
       CheckGemm({.m = m, .n = n, .k = k, .activation = {ActivationKind::kTanh}}, gap);
       CheckGemm({.m = m, .n = n, .k = k, .transpose_a = true, .accumulate = gap == 0}, gap);
       CheckGemm({.m = m, .n = n, .k = k, .transpose_b = true, .accumulate = gap != 0}, gap);
-      CheckGemm({.m = m, .n = n, .k = k, .activation = {ActivationKind::kTanh}, .bfloat16 = true},
-                gap);
-      CheckGemm({.m = m,
-                 .n = n,
-                 .k = k,
-                 .transpose_a = gap == 0,
-                 .transpose_b = gap != 0,
-                 .bfloat16 = true},
-                gap);
+      for (const bool by_library : {false, true}) {
+        CheckGemm({.m = m, .n = n, .k = k, .activation = {ActivationKind::kTanh}, .bfloat16 = true},
+                  gap, by_library);
+        CheckGemm({.m = m,
+                   .n = n,
+                   .k = k,
+                   .transpose_a = gap == 0,
+                   .transpose_b = gap != 0,
+                   .accumulate = true,
+                   .bfloat16 = true},
+                  gap, by_library);
+      }
     }
   }
 }

@@ -18,7 +18,8 @@ Bytes AnonymousBytes() {
 std::vector<Op> ManyOps(Offset a, Offset b, Offset c) {
   std::vector<Op> ops;
   for (int size = 20; size < 60; ++size) {
-    ops.emplace_back(Gemm{a, b, c, kNone, 33, size, 70, 70, size, size});
+    ops.emplace_back(Gemm{
+        a, b, c, kNone, 33, size, 70, 70, size, size, false, false, false, {}, /*bfloat16=*/true});
     ops.emplace_back(Convolution{a, b, c, kNone, 4, {8, 8, 5, 6, 6, 3, 3}, size});
   }
   return ops;
@@ -29,7 +30,7 @@ TEST(MemoryTest, StaysWithinItsEstimateAndDoesNotGrow) {
   GTEST_SKIP() << "a sanitizer adds memory of its own";
 #endif
   const Bytes before = AnonymousBytes();
-  const std::unique_ptr<Backend> backend = MakeCpuBackend(2);
+  const std::unique_ptr<Backend> backend = MakeCpuBackend(2, /*prefer_library=*/true);
   std::vector<Op> ops = ManyOps(0, MiB(1), MiB(2));
   Bytes arena = 0;
   for (Op& op : ops) {

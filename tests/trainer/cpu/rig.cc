@@ -63,7 +63,7 @@ Offset Rig::Mask(int64_t count) {
 Offset Rig::Output(int64_t count) { return Add(std::vector<uint32_t>(count, kNan)); }
 
 std::vector<uint32_t> Rig::RunOn(int threads, std::vector<Op> ops) const {
-  const std::unique_ptr<Backend> backend = MakeCpuBackend(threads);
+  const std::unique_ptr<Backend> backend = MakeCpuBackend(threads, prefer_library);
   Bytes most = 0;
   for (Op& op : ops) {
     op.workspace = 4 * std::ssize(arena_);

@@ -36,6 +36,7 @@ class Rig {
 
   std::mt19937 random{1};  // NOLINT(bugprone-random-generator-seed): runs must repeat.
   StepInputs step;
+  bool prefer_library = false;
 
  private:
   struct Tensor {

@@ -44,7 +44,8 @@ class BlockedProduct {
     int64_t rows_together = 0;
   };
 
-  // Says where a block lies, which may be in `buffer`, with rows a SpreadStride apart.
+  // Says where a block lies, which may be in `buffer`, with rows a SpreadStride apart. If it needs
+  // the buffer and that is null, so is the answer.
   using Reader = absl::FunctionRef<Rows<const float>(const Block& block, float* buffer)>;
   using Writer = absl::FunctionRef<void(const Block& block, Rows<const float> values)>;
 
@@ -61,20 +62,36 @@ class BlockedProduct {
   void RunScattered(const Frame& frame, const Operands& operands, Writer write) const;
 
  private:
-  // Calls `body` in parallel with each block of c, a share of the depth, and the thread.
-  void ForEachTile(const Frame& frame, const Operands& operands,
-                   absl::FunctionRef<void(const Block&, int64_t, int)> body) const;
+  // One piece of the depth, for one block of c.
+  struct Piece {
+    Block tile;
+    int64_t share = 0, index = 0;  // In `shares_` and `depth_`.
+  };
+
+  // Runs every piece, in parallel. `place` says where a piece's sums go on a thread, and `finish`
+  // follows the last piece of a share.
+  void RunAll(const Frame& frame, const Operands& operands,
+              absl::FunctionRef<Rows<float>(const Piece&, int)> place, Writer finish) const;
+  Block LeftOf(const Piece& piece) const;
+  const float* BiasOf(const Operands& operands, const Block& tile) const;
   void Pack(const Frame& frame, int thread, Reader b, const Block& block, float* packed) const;
   float* SharedPanels(const Frame& frame, const Block& block) const;
-  void RunTile(const Frame& frame, int thread, const Operands& operands, const Block& tile,
-               int64_t share, Rows<float> c) const;
+  Upcoming OperandsOf(const Frame& frame, const Operands& operands, const Piece& piece) const;
+  void UseLibrary(Builder& builder);
+  void RunPieceByLibrary(const Frame& frame, int thread, const Operands& operands,
+                         const Piece& piece, Rows<float> c) const;
+  void RunPiece(const Frame& frame, int thread, const Operands& operands, const Piece& piece,
+                Rows<float> c, Upcoming& upcoming) const;
 
   Form form_;
   Split rows_, columns_, depth_;
   // Of the pieces of the depth. If there are several, each is summed apart in `partial_`.
   Split shares_;
+  Split tasks_;              // Of the tiles of all the shares.
   bool packs_once_ = false;  // All of b is packed first, for the threads to share.
   Scratch gathered_a_, gathered_b_, left_, right_, tile_, partial_;
+  // Null unless oneDNN multiplies. By whether a piece has the last rows, columns and depth.
+  const Routine* routines_[2][2][2] = {};
 };
 
 }  // namespace trainshed::trainer::cpu

@@ -12,8 +12,8 @@
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
 #include "worker/trainer/cpu/kernel.h"
-#include "worker/trainer/cpu/panel_product.h"
 #include "worker/trainer/cpu/sparse_convolution.h"
+#include "worker/trainer/cpu/vectorized.h"
 
 namespace trainshed::trainer::cpu {
 namespace {
@@ -37,7 +37,7 @@ std::optional<T> As(const Op& op) {
 
 class CpuBackend final : public Backend, BackendCosts {
  public:
-  explicit CpuBackend(int threads) : library_(threads) {}
+  CpuBackend(int threads, bool prefer_library) : library_(threads, prefer_library) {}
 
   Bytes WorkspaceBytes(const Op& op) const override { return Size(op).workspace_bytes(); }
 
@@ -47,9 +47,7 @@ class CpuBackend final : public Backend, BackendCosts {
       const Builder builder = Size(op);
       distinct.insert(builder.routines().begin(), builder.routines().end());
     }
-    Bytes bytes = std::ssize(ops) * kKernelBytes;
-    for (const Routine* routine : distinct) bytes += routine->code_bytes();
-    return bytes;
+    return std::ssize(ops) * kKernelBytes + std::ssize(distinct) * Routine::kCodeBytes;
   }
 
   Footprint FootprintOf(Bytes arena, Bytes slot) const override {
@@ -173,8 +171,9 @@ class CpuBackend final : public Backend, BackendCosts {
 
 namespace trainshed::trainer {
 
-std::unique_ptr<Backend> MakeCpuBackend(int threads) {
-  return std::make_unique<cpu::CpuBackend>(threads > 0 ? threads : cpu::DefaultThreadCount());
+std::unique_ptr<Backend> MakeCpuBackend(int threads, bool prefer_library) {
+  return std::make_unique<cpu::CpuBackend>(threads > 0 ? threads : cpu::DefaultThreadCount(),
+                                           prefer_library || cpu::HasMatrixTiles());
 }
 
 }  // namespace trainshed::trainer

@@ -1,4 +1,4 @@
-// The backend that trains on the CPU: matrix products by oneDNN, and vectorized loops around them.
+// The backend that trains on the CPU: blocked matrix products, and vectorized loops around them.
 #pragma once
 
 #include <memory>
@@ -10,6 +10,7 @@ namespace trainshed::trainer {
 // With `threads` of 0, takes what OMP_NUM_THREADS says, or else one for each CPU that the process
 // may run on. The count changes the size of workspaces, but no bit of any result. No thread starts
 // before Allocate.
-std::unique_ptr<Backend> MakeCpuBackend(int threads = 0);
+// `prefer_library` has oneDNN multiply bfloat16, as it always does on a CPU with AMX.
+std::unique_ptr<Backend> MakeCpuBackend(int threads = 0, bool prefer_library = false);
 
 }  // namespace trainshed::trainer

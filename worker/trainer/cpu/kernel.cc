@@ -23,7 +23,7 @@ Scratch Builder::PerThread(int64_t words) {
   return {Shared(threads() * words).offset, 4 * words};
 }
 
-const Routine* Builder::Use(const Shape& shape) {
+const Routine* Builder::Use(const ProductShape& shape) {
   const absl::StatusOr<const Routine*> routine = library_->Get(shape, !sizing_only_);
   if (!routine.ok()) {
     status_.Update(routine.status());

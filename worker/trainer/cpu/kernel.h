@@ -67,6 +67,7 @@ class Builder {
   Builder(Library* library, bool sizing_only) : library_(library), sizing_only_(sizing_only) {}
 
   int threads() const { return library_->threads(); }
+  bool prefers_library() const { return library_->preferred(); }
 
   // Room for `words` values of 4 bytes.
   Scratch Shared(int64_t words);
@@ -78,7 +79,7 @@ class Builder {
   void Rewind(int64_t mark) { taken_bytes_ = mark; }
 
   // For Frame::Call. A failure shows in status().
-  const Routine* Use(const Shape& shape);
+  const Routine* Use(const ProductShape& shape);
 
   // Returns Frame::routine_scratch. Called last.
   Scratch Finish();

@@ -41,6 +41,32 @@ struct Lanes {
     }
   }
 
+  // GCC works the next three out lane by lane on AVX-512, if they are written as operators.
+
+  static void Fill(Floats& to, const float* value) {
+    if constexpr (kLanes == 16) {
+      FillWide(to, value);
+    } else if constexpr (kLanes == 8) {
+      FillHalf(to, value);
+    } else {
+      to = _mm_set1_ps(*value);
+    }
+  }
+
+  // Zeroes the lanes whose `measure` is below `limit`. A NaN is not.
+  static void ZeroBelow(Floats& values, const Floats& measure, const Floats& limit) {
+    if constexpr (kLanes == 16) {
+      ZeroBelowWide(values, measure, limit);
+    } else {
+      values = measure < limit ? Floats{} : values;
+    }
+  }
+
+  static void Magnitude(Floats& to, const Floats& from) {
+    using Integers = typename Vectors<kLanes>::Integers;
+    to = reinterpret_cast<Floats>(reinterpret_cast<Integers>(from) & INT32_MAX);
+  }
+
   // Copies `count` floats, and zeros up to the next multiple of the lanes.
   static void CopyPadded(const float* from, float* to, int64_t count) {
     for (int64_t i = 0; i < count; i += kLanes) Load(At(to + i), from + i, count - i);
@@ -59,6 +85,16 @@ struct Lanes {
   }
 
  private:
+  [[gnu::target("avx512f")]] static void FillWide(Floats& to, const float* value) {
+    to = _mm512_set1_ps(*value);
+  }
+  [[gnu::target("avx2")]] static void FillHalf(Floats& to, const float* value) {
+    to = _mm256_set1_ps(*value);
+  }
+  [[gnu::target("avx512f")]] static void ZeroBelowWide(Floats& values, const Floats& measure,
+                                                       const Floats& limit) {
+    values = _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(measure, limit, _CMP_NLT_UQ), values);
+  }
   [[gnu::target("avx512f")]] static void LoadMasked(Floats& to, const float* from, int64_t count) {
     to = _mm512_maskz_loadu_ps(static_cast<__mmask16>((1 << count) - 1), from);
   }

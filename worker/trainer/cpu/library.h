@@ -1,59 +1,43 @@
-// What oneDNN is asked for: matrix products and convolutions of a fixed shape, each on one thread.
-// Kernels cut their work into such pieces, fuse what comes before and after while it is in cache,
-// and spread the pieces over threads themselves.
+// What oneDNN is asked for: products of bfloat16 of a fixed shape, each on one thread. Only its
+// kernels use the matrix tiles of AMX. Without those, panel_product.h is quicker.
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <memory>
-#include <variant>
-#include <vector>
 
 #include "absl/status/statusor.h"
-#include "worker/trainer/backend/ops.h"
+#include "base/units.h"
 
 namespace trainshed::trainer::cpu {
 
-// c[m, n] = (or +=) a[m, k] b[k, n], stored as for Gemm. No size is 0.
+// c[m, n] = (or +=) a[m, k] b[k, n], stored as for Gemm, but with a and b in bfloat16. No size is
+// 0.
 struct ProductShape {
   int64_t m = 0, n = 0, k = 0;
   int64_t lda = 0, ldb = 0, ldc = 0;
   bool transpose_a = false, transpose_b = false;
   bool accumulate = false;
-};
 
-// c = the Convolution of `a`, or with `backward` the dx for a dy of `a`. `b` is a packed kernel.
-struct ConvolutionShape {
-  int64_t images = 0;
-  Window window;
-  int64_t filters = 0;
-  bool backward = false;
+  auto operator<=>(const ProductShape&) const = default;
 };
-
-// c = the kernel `a`, packed for one convolution. `b` is null.
-struct PackingShape {
-  ConvolutionShape convolution;
-  // In `a`. The taps are `channels` times the first apart.
-  int64_t channel_stride = 0, filter_stride = 1;
-};
-
-using Shape = std::variant<ProductShape, ConvolutionShape, PackingShape>;
 
 class Routine {
  public:
+  // The memory that GenerateCode takes for good, measured with oneDNN 3.13 and rounded up.
+  static constexpr Bytes kCodeBytes = KiB(448);
+
   virtual ~Routine() = default;
 
   virtual int64_t scratch_bytes() const = 0;
-  virtual int64_t output_bytes() const = 0;
-  // An estimate, on the high side, of the memory that GenerateCode takes for good.
-  virtual int64_t code_bytes() const = 0;
 
   // Must precede Run. A second call does nothing.
   virtual absl::Status GenerateCode() = 0;
 
   // Threads of different numbers may call it at once, each within a ComputeScope.
-  virtual void Run(int thread, const float* a, const float* b, float* c,
+  virtual void Run(int thread, const void* a, const void* b, float* c,
                    std::byte* scratch) const = 0;
 };
 
@@ -62,18 +46,21 @@ class Library {
  public:
   struct Device;
 
-  explicit Library(int threads);
+  Library(int threads, bool preferred);
   ~Library();
 
   int threads() const { return threads_; }
+  // Whether large products of bfloat16 should use it.
+  bool preferred() const { return preferred_; }
 
-  // Unless `runnable`, the Routine may only be asked for its sizes.
-  absl::StatusOr<const Routine*> Get(const Shape& shape, bool runnable);
+  // Unless `runnable`, the Routine may only be asked for its size.
+  absl::StatusOr<const Routine*> Get(const ProductShape& shape, bool runnable);
 
  private:
   int threads_;
+  bool preferred_;
   std::unique_ptr<Device> device_;
-  std::map<std::vector<int64_t>, std::unique_ptr<Routine>> routines_;
+  std::map<ProductShape, std::unique_ptr<Routine>> routines_;
 };
 
 }  // namespace trainshed::trainer::cpu

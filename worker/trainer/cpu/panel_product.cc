@@ -1,7 +1,5 @@
 #include "worker/trainer/cpu/panel_product.h"
 
-#include <oneapi/dnnl/dnnl.h>
-
 #include <algorithm>
 
 #include "worker/trainer/cpu/bfloat16.h"
@@ -21,42 +19,45 @@ using WideFloats = Vectors<16>::Floats;
 }
 
 // One strip of rows from `row`, times the panel of kVectors that starts at `column`.
-template <int kLanes, int kVectors, bool kPairs>
+template <int kLanes, int64_t kRows, int kVectors, bool kPairs>
 void MultiplyStrip(const PanelProduct& p, int64_t words, int64_t row, int64_t column) {
   using L = Lanes<kLanes>;
   using Floats = typename L::Floats;
-  const int64_t rows = std::min(kStripRows, p.rows - row);
+  const int64_t rows = std::min(kRows, p.rows - row);
   const int64_t down = p.a.transposed ? 1 : p.a.stored.stride;
   const int64_t along = p.a.transposed ? p.a.stored.stride : 1;
   // A short strip repeats its last row.
-  const float* a[kStripRows];
+  const float* a[kRows];
 #pragma GCC unroll 6
-  for (int64_t i = 0; i < kStripRows; ++i) {
+  for (int64_t i = 0; i < kRows; ++i) {
     a[i] = p.a.stored.data + (row + std::min(i, rows - 1)) * down;
-    const float* c = p.c[row + std::min(i, rows - 1)] + column;
+    const float* c = p.c[std::min(row + kRows + i, p.rows - 1)] + column;
 #pragma GCC unroll 4
     for (int j = 0; j < kVectors; ++j) __builtin_prefetch(c + j * kLanes, 1);
   }
 
-  Floats sums[kStripRows][kVectors] = {};
+  Floats sums[kRows][kVectors] = {};
   const float* b = p.packed_b + column * words;
-  for (int64_t k = 0, at = 0; k < words; ++k, at += along, b += kVectors * kLanes) {
-    Floats right[kVectors];
+  for (int64_t k = 0, at = 0; k < words;) {
+    if (p.upcoming != nullptr) p.upcoming->FetchSome();
+    for (const int64_t end = std::min(k + Upcoming::kStepWords, words); k < end; ++k) {
+      Floats right[kVectors], left;
 #pragma GCC unroll 4
-    for (int j = 0; j < kVectors; ++j) right[j] = L::At(b + j * kLanes);
-    // The hardware does not foresee the jump to the next strip.
-    __builtin_prefetch(a[0] + (kStripRows + (k & 7)) * down + at);
+      for (int j = 0; j < kVectors; ++j) right[j] = L::At(b + j * kLanes);
 #pragma GCC unroll 6
-    for (int i = 0; i < kStripRows; ++i) {
-      const Floats left = a[i][at] - Floats{};
+      for (int i = 0; i < kRows; ++i) {
+        L::Fill(left, a[i] + at);
 #pragma GCC unroll 4
-      for (int j = 0; j < kVectors; ++j) {
-        if constexpr (kPairs) {
-          AddPairProducts(sums[i][j], left, right[j]);
-        } else {
-          sums[i][j] += left * right[j];
+        for (int j = 0; j < kVectors; ++j) {
+          if constexpr (kPairs) {
+            AddPairProducts(sums[i][j], left, right[j]);
+          } else {
+            sums[i][j] += left * right[j];
+          }
         }
       }
+      at += along;
+      b += kVectors * kLanes;
     }
   }
 
@@ -64,7 +65,7 @@ void MultiplyStrip(const PanelProduct& p, int64_t words, int64_t row, int64_t co
   const int64_t last = p.columns - column - int64_t{kVectors - 1} * kLanes;
   const auto for_each_sum = [&](const auto& body) {
 #pragma GCC unroll 6
-    for (int i = 0; i < kStripRows; ++i) {
+    for (int i = 0; i < kRows; ++i) {
       if (i == rows) break;
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) {
@@ -79,33 +80,35 @@ void MultiplyStrip(const PanelProduct& p, int64_t words, int64_t row, int64_t co
       sum += term;
     });
   };
-  if (p.accumulate) add({p.c.data, p.c.stride});
+  if (p.accumulate)
+    add(p.addend.data != nullptr ? p.addend : Rows<const float>{p.c.data, p.c.stride});
   if (p.bias != nullptr) add({p.bias, 0});
   if (p.relu) {
-    for_each_sum([](Floats& sum, int64_t, int64_t, int64_t) { sum = sum < 0 ? Floats{} : sum; });
+    for_each_sum([](Floats& sum, int64_t, int64_t, int64_t) { L::ZeroBelow(sum, sum, Floats{}); });
   }
   for_each_sum(
       [&](Floats& sum, int64_t r, int64_t c, int64_t count) { L::Store(p.c[r] + c, sum, count); });
 }
 
-template <int kLanes, bool kPairs>
-void MultiplyStrips(const PanelProduct& p) {
+template <int kLanes, int64_t kRows, bool kPairs>
+void MultiplyRows(const PanelProduct& p, int64_t row) {
   constexpr int kMost = PanelVectors(kLanes);
   const int64_t words = DepthWords(p.depth, kPairs);
-  for (int64_t row = 0; row < p.rows; row += kStripRows) {
-    for (int64_t column = 0; column < p.columns; column += int64_t{kMost} * kLanes) {
-      const int64_t vectors = DivideUp(p.columns - column, kLanes);
-      if (vectors >= kMost) {
-        MultiplyStrip<kLanes, kMost, kPairs>(p, words, row, column);
-      } else if (vectors == 1) {
-        MultiplyStrip<kLanes, 1, kPairs>(p, words, row, column);
-      } else if constexpr (kMost == 4) {
-        Specialize<2, 3>(static_cast<int>(vectors), [&](auto count) {
-          MultiplyStrip<kLanes, decltype(count)::value, kPairs>(p, words, row, column);
-        });
+  for (int64_t column = 0; column < p.columns; column += int64_t{kMost} * kLanes) {
+    const auto vectors = std::min<int64_t>(DivideUp(p.columns - column, kLanes), kMost);
+    Specialize<1, 2, 3, 4>(static_cast<int>(vectors), [&](auto count) {
+      if constexpr (count <= kMost) {
+        MultiplyStrip<kLanes, kRows, decltype(count)::value, kPairs>(p, words, row, column);
       }
-    }
+    });
   }
+}
+
+template <int kLanes, bool kPairs>
+void MultiplyStrips(const PanelProduct& p) {
+  int64_t row = 0;
+  for (; row + 2 < p.rows; row += kStripRows) MultiplyRows<kLanes, kStripRows, kPairs>(p, row);
+  if (row < p.rows) MultiplyRows<kLanes, 2, kPairs>(p, row);
 }
 
 // For a transposed operand, whose depth runs along the stored rows.
@@ -127,12 +130,6 @@ void PackTransposedPanel(Rows<const float> from, int64_t depth, int64_t columns,
 }
 
 }  // namespace
-
-bool MultipliesBfloat16() {
-  constexpr dnnl_cpu_isa_t kWanted = dnnl_cpu_isa_avx512_core_bf16;
-  static const bool has = (dnnl_get_effective_cpu_isa() & kWanted) == kWanted;
-  return has;
-}
 
 int64_t PanelWidth() { return int64_t{VectorLanes()} * PanelVectors(VectorLanes()); }
 
@@ -176,6 +173,11 @@ Operand PackLeft(Operand a, int64_t rows, int64_t depth, bool bfloat16, float* b
 }
 
 void Multiply(const PanelProduct& product) {
+  if (product.upcoming != nullptr) {
+    product.upcoming->SpreadOver(
+        DivideUp(product.rows, kStripRows) * DivideUp(product.columns, PanelWidth()) *
+        DivideUp(DepthWords(product.depth, product.bfloat16), Upcoming::kStepWords));
+  }
   if (product.bfloat16) {
     return internal::OnAvx512([product] { MultiplyStrips<16, true>(product); });
   }

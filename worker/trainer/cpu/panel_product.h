@@ -10,11 +10,10 @@
 #include "worker/trainer/backend/ops.h"
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/split.h"
+#include "worker/trainer/cpu/upcoming.h"
+#include "worker/trainer/cpu/vectorized.h"
 
 namespace trainshed::trainer::cpu {
-
-// Whether this CPU multiplies bfloat16 itself, which is then about twice as quick as float32.
-bool MultipliesBfloat16();
 
 // No panel is wider, so the packed columns from any multiple of this are a packed matrix too.
 constexpr int64_t kPanelColumns = 64;
@@ -60,6 +59,8 @@ struct PanelProduct {
   bool accumulate = false;
   const float* bias = nullptr;  // Optional: [columns].
   bool relu = false;
+  Upcoming* upcoming = nullptr;   // Optional.
+  Rows<const float> addend = {};  // Optional: what `accumulate` adds to, in place of c.
 };
 
 void Multiply(const PanelProduct& product);

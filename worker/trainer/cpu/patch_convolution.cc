@@ -103,6 +103,7 @@ class PhaseGradient {
           {block.group, {own * channels + block.rows.begin}, {filter}});
       const int64_t count = std::min(filters - filter, block.columns.end - column);
       if (count == block.columns.size()) return from;
+      if (buffer == nullptr) return {};
       CopyBlock(from, {buffer + column - block.columns.begin, out.stride}, block.rows.size(),
                 count);
       column += count;

@@ -50,6 +50,7 @@ Rows<const float> Patches::operator()(const Block& block, float* buffer) const {
           first + (pixels - 1) * step + run.count <= width) {
         return {row + first, step};
       }
+      if (buffer == nullptr) return {};
       Vectorized(
           [=, to = out[pixel - block.rows.begin] + column - block.columns.begin](auto lanes) {
             using L = Lanes<decltype(lanes)::value>;

@@ -9,6 +9,12 @@ namespace trainshed::trainer::cpu {
 // ONEDNN_MAX_CPU_ISA.
 int VectorLanes();
 
+// Whether this CPU multiplies bfloat16 itself, which is then about twice as quick as float32.
+bool MultipliesBfloat16();
+
+// Whether it has AMX, whose tiles multiply bfloat16 many times as quickly again.
+bool HasMatrixTiles();
+
 // Lets a value that is known at compile time pass as an argument.
 template <auto kValue>
 using Constant = std::integral_constant<decltype(kValue), kValue>;

@@ -126,7 +126,8 @@ void WriteTiles(const float* sums, const PointMatrices& matrices, Range tiles, R
             },
             [&](Floats& value, int i, int j) {
               y[i][j] = value;
-              noise += value < 0 ? -value : value;
+              L::Magnitude(value, value);
+              noise += value;
             });
         // A blank patch must give exactly 0, whatever else is in its tile, or a ReLU would take the
         // rounding error for a signal and let a gradient through.
@@ -137,10 +138,12 @@ void WriteTiles(const float* sums, const PointMatrices& matrices, Range tiles, R
           if (pixels[p / kTile][p % kTile] == nullptr) continue;
           float* to = pixels[p / kTile][p % kTile] + filters.begin + f;
           __builtin_prefetch(to + kTile * images.channels, 1, 2);
-          Floats value = y[p / kTile][p % kTile];
+          Floats value = y[p / kTile][p % kTile], size;
           if (finish.accumulate) L::Load(bias, to, count);
-          value = ((value < 0 ? -value : value) < noise ? Floats{} : value) + bias;
-          if (finish.relu) value = value < 0 ? Floats{} : value;
+          L::Magnitude(size, value);
+          L::ZeroBelow(value, size, noise);
+          value += bias;
+          if (finish.relu) L::ZeroBelow(value, value, Floats{});
           L::Store(to, value, count);
         }
       }
@@ -234,13 +237,20 @@ class Convolver {
     float* sums = frame.At(sums_at_, thread);
     for (int point = 0; point < kPoints; ++point) {
       const float* inputs = frame.At(inputs_at_, thread) + point * inputs_.point_stride;
-      Multiply(
-          {.a = {{inputs, inputs_.row_stride}},
-           .packed_b = frame.At(kernel_at_) + point * kernel_stride_ + filters.begin * w.channels,
-           .c = {sums + point * sums_.point_stride, sums_.row_stride},
-           .rows = tiles.size(),
-           .columns = filters.size(),
-           .depth = w.channels});
+      const float* kernel =
+          frame.At(kernel_at_) + point * kernel_stride_ + filters.begin * w.channels;
+      Upcoming next;
+      if (point + 1 < kPoints) {
+        next.Add({inputs + inputs_.point_stride, inputs_.row_stride}, tiles.size(), w.channels);
+        next.Add({kernel + kernel_stride_, 0}, 1, RightWords(w.channels, filters.size(), false));
+      }
+      Multiply({.a = {{inputs, inputs_.row_stride}},
+                .packed_b = kernel,
+                .c = {sums + point * sums_.point_stride, sums_.row_stride},
+                .rows = tiles.size(),
+                .columns = filters.size(),
+                .depth = w.channels,
+                .upcoming = &next});
     }
     WriteTiles(sums, sums_, tiles, filters,
                {frame.At(op_.y), Tiling(w), w.out_height, w.out_width, op_.filters},
@@ -304,13 +314,21 @@ class Correlator {
           {frame.At(op_.dy), Tiling(w), w.out_height, w.out_width, op_.filters}, tiles_[i], filters,
           slopes_, /*packed=*/true, slopes);
       for (int point = 0; point < kPoints; ++point) {
+        Upcoming next;
+        if (point + 1 < kPoints) {
+          next.Add({inputs + (point + 1) * inputs_.point_stride, inputs_.row_stride},
+                   tiles_[i].size(), channels.size());
+          next.Add({slopes + (point + 1) * slopes_.point_stride, 0}, 1,
+                   RightWords(tiles_[i].size(), filters.size(), false));
+        }
         Multiply({.a = {{inputs + point * inputs_.point_stride, inputs_.row_stride}, true},
                   .packed_b = slopes + point * slopes_.point_stride,
                   .c = {frame.At(sums_at_, thread) + point * sums_.point_stride, sums_.row_stride},
                   .rows = channels.size(),
                   .columns = filters.size(),
                   .depth = tiles_[i].size(),
-                  .accumulate = i > share.begin});
+                  .accumulate = i > share.begin,
+                  .upcoming = &next});
       }
     }
   }
@@ -359,7 +377,9 @@ bool WinogradIsQuicker(const Window& w, int64_t images, int64_t filters, bool bf
       winograd::kPoints *
       ((tiles + 32) * weights + 28 * tiles * static_cast<double>(w.channels + filters));
   const double direct = 9 * weights * static_cast<double>(images * w.out_height * w.out_width);
-  return transformed < (bfloat16 && MultipliesBfloat16() ? 0.55 : 1) * direct;
+  return transformed < direct / (!bfloat16 || !MultipliesBfloat16() ? 1
+                                 : HasMatrixTiles()                 ? 5
+                                                                    : 1.8);
 }
 
 Kernel BuildWinogradForward(const Convolution& op, Builder& builder) {

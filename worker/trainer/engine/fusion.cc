@@ -12,16 +12,6 @@ const Kind* As(const Node* node) {
   return node == nullptr ? nullptr : std::get_if<Kind>(&node->layer);
 }
 
-bool UndoneByLoss(const Node* node, const Measure& loss) {
-  if (loss.from_logits) return false;
-  if (loss.kind == ScoreKind::kBinaryCrossentropy) {
-    const auto* activate = As<layer::Activate>(node);
-    return activate != nullptr && activate->activation.kind == ActivationKind::kSigmoid;
-  }
-  return As<layer::Softmax>(node) != nullptr && (loss.kind == ScoreKind::kSparseCrossentropy ||
-                                                 loss.kind == ScoreKind::kCategoricalCrossentropy);
-}
-
 }  // namespace
 
 Fusion::Fusion(const Model& model)
@@ -30,14 +20,7 @@ Fusion::Fusion(const Model& model)
     producers_[node.output] = &node;
     for (const TensorId input : node.inputs) readers_[input].push_back(&node);
   }
-  readers_[model.output].push_back(nullptr);  // The loss.
-
-  const Node* last = producers_[model.output];
-  while (As<layer::Reshape>(last) != nullptr) last = producers_[last->inputs[0]];
-  if (UndoneByLoss(last, model.loss) && readers_[last->output].size() == 1 &&
-      model.tensors[last->output].columns() == model.tensors[model.output].columns()) {
-    head_ = last;
-  }
+  for (const TensorId scored : model.ScoredTensors()) readers_[scored].push_back(nullptr);
 }
 
 const Node* Fusion::SoleReader(TensorId tensor) const {
@@ -51,7 +34,7 @@ const Node* Fusion::EpilogueOf(const Node& node) const {
   const Node* reader = SoleReader(node.output);
   const auto* activate = As<layer::Activate>(reader);
   const bool fits = activate != nullptr && activate->activation.kind <= ActivationKind::kSigmoid;
-  return fits && reader != head_ ? reader : nullptr;
+  return fits ? reader : nullptr;
 }
 
 bool Fusion::IsEpilogue(const Node& node) const {
@@ -71,7 +54,7 @@ bool Fusion::IsSpare(TensorId tensor) const {
   const Node* producer = producers_[tensor];
   const Node* reader = SoleReader(tensor);
   const auto* normalize = As<layer::Normalize>(producer);
-  return reader != nullptr && reader != head_ &&
+  return reader != nullptr &&
          (As<layer::Dense>(producer) != nullptr || As<layer::Convolution>(producer) != nullptr ||
           (normalize != nullptr && normalize->activation.kind == ActivationKind::kLinear) ||
           As<layer::Sum>(producer) != nullptr);

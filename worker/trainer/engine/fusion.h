@@ -12,10 +12,6 @@ class Fusion {
  public:
   explicit Fusion(const Model& model);
 
-  // The softmax or sigmoid that makes the output, if the loss can start from its input instead,
-  // which is both quicker and exact where the probabilities round to 0 or 1. Otherwise null.
-  const Node* head() const { return head_; }
-
   // The Activate that a Dense or Convolution applies as it writes its output, or null.
   const Node* EpilogueOf(const Node& node) const;
   bool IsEpilogue(const Node& node) const;
@@ -45,7 +41,6 @@ class Fusion {
 
   std::vector<const Node*> producers_;
   std::vector<std::vector<const Node*>> readers_;
-  const Node* head_ = nullptr;
 };
 
 }  // namespace trainshed::trainer
