@@ -25,6 +25,7 @@ enum class ActivationKind : int32_t {
   kGelu,
   kMish,
   kHardSilu,
+  kApproximateGelu,
 };
 
 struct Activation {

@@ -24,6 +24,11 @@ TRAINSHED_HOST_DEVICE inline float Softplus(float x) {
 
 TRAINSHED_HOST_DEVICE inline float NormalCdf(float x) { return 0.5f * (1 + Erf(x * 0.70710678f)); }
 
+// The approximation of NormalCdf by a tanh, which is a sigmoid of x * (kGeluLine + kGeluCube *
+// x^2).
+constexpr float kGeluLine = 1.59576912f;
+constexpr float kGeluCube = 0.044715f * kGeluLine;
+
 TRAINSHED_HOST_DEVICE inline bool SlopeNeedsInput(Activation activation) {
   return activation.kind >= ActivationKind::kSilu;
 }
@@ -62,6 +67,8 @@ TRAINSHED_HOST_DEVICE inline float Apply(Activation activation, float x) {
       return x * Tanh(Softplus(x));
     case ActivationKind::kHardSilu:
       return x * Clamp(x + 3, 0, 6) / 6;
+    case ActivationKind::kApproximateGelu:
+      return x * Sigmoid(x * (kGeluLine + kGeluCube * x * x));
   }
   return x;
 }
@@ -103,6 +110,10 @@ TRAINSHED_HOST_DEVICE inline float Slope(Activation activation, float v) {
     }
     case ActivationKind::kHardSilu:
       return v <= -3 ? 0 : (v >= 3 ? 1 : (2 * v + 3) / 6);
+    case ActivationKind::kApproximateGelu: {
+      const float gate = Sigmoid(v * (kGeluLine + kGeluCube * v * v));
+      return gate + v * gate * (1 - gate) * (kGeluLine + 3 * kGeluCube * v * v);
+    }
   }
   return 1;
 }

@@ -1,4 +1,4 @@
-// One element of a flipped or rotated image.
+// One element of a flipped, rotated, zoomed or shifted image.
 #pragma once
 
 #include <cmath>
@@ -25,14 +25,24 @@ TRAINSHED_HOST_DEVICE inline float PixelAt(const Warp& op, const float* image, i
   return image[(int64_t{row} * op.width + column) * op.channels + channel];
 }
 
-// What all the pixels of one image share.
+// What all the pixels of one image share. With x and y measured from the center, a pixel comes from
+// column xx * x + xy * y + right, and row yx * x + yy * y + down.
 struct Turn {
   bool flip;
-  float cosine, sine;
+  float xx, xy, yx, yy;
+  float right = 0, down = 0;
 };
 
 TRAINSHED_HOST_DEVICE inline Turn TurnOf(float draw) {
-  return {draw <= 0.5f, cosf(draw), sinf(draw)};
+  return {draw <= 0.5f, cosf(draw), -sinf(draw), sinf(draw), cosf(draw)};
+}
+
+TRAINSHED_HOST_DEVICE inline Turn TurnOf(const Warp& op, const float* draws, int64_t image) {
+  if (op.motion == Motion::kRotate) return TurnOf(draws[image]);
+  const float y = op.lows[0] + draws[2 * image] * (op.highs[0] - op.lows[0]);
+  const float x =
+      op.keep_aspect ? y : op.lows[1] + draws[2 * image + 1] * (op.highs[1] - op.lows[1]);
+  return op.motion == Motion::kZoom ? Turn{false, x, 0, 0, y} : Turn{false, 1, 0, 0, 1, -x, -y};
 }
 
 TRAINSHED_HOST_DEVICE inline float Warped(const Warp& op, const float* image, Turn turn, int row,
@@ -45,8 +55,8 @@ TRAINSHED_HOST_DEVICE inline float Warped(const Warp& op, const float* image, Tu
   const float center_y = 0.5f * static_cast<float>(op.height - 1);
   const float right = static_cast<float>(column) - center_x;
   const float down = static_cast<float>(row) - center_y;
-  const float x = center_x + turn.cosine * right - turn.sine * down;
-  const float y = center_y + turn.sine * right + turn.cosine * down;
+  const float x = center_x + turn.right + turn.xx * right + turn.xy * down;
+  const float y = center_y + turn.down + turn.yx * right + turn.yy * down;
   if (!op.bilinear) {
     return PixelAt(op, image, static_cast<int>(roundf(y)), static_cast<int>(roundf(x)), channel);
   }

@@ -14,7 +14,7 @@ void ForEachElement(const Frame& frame, int64_t count, Activation activation, co
   frame.ForEach(Split::Tasks(count, 1), [&](Range range) {
     const bool common =
         Specialize<kRelu, kTanh, kSigmoid, kLeakyRelu, kRelu6, kElu, kSelu, kSoftplus, kSoftsign,
-                   kHardSigmoid, kExponential, kSilu, kGelu, kMish, kHardSilu>(
+                   kHardSigmoid, kExponential, kSilu, kGelu, kMish, kHardSilu, kApproximateGelu>(
             activation.kind, [&](auto kind) {
               Vectorized([=] {
 #pragma omp simd

@@ -1,8 +1,10 @@
 // The kernels that copy, mask and draw.
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
 
+#include "worker/trainer/backend/map_math.h"
 #include "worker/trainer/backend/random_math.h"
 #include "worker/trainer/cpu/kernel.h"
 #include "worker/trainer/cpu/vectorized.h"
@@ -51,6 +53,17 @@ void MaskRows(const T* x, float* mask, Range rows, int64_t columns, float value)
   }
 }
 
+// The elements of one example from `begin` up to `end`.
+void DrawRun(const Draw op, uint64_t key, const float* x, float* out, int32_t begin, int32_t end) {
+  if (x == nullptr) {
+#pragma omp simd
+    for (int32_t i = begin; i < end; ++i) out[i] = Drawn(op, key, i);
+  } else {
+#pragma omp simd
+    for (int32_t i = begin; i < end; ++i) out[i] = x[i] * Drawn(op, key, i);
+  }
+}
+
 }  // namespace
 
 Kernel Build(const Blend& op, Builder&) {
@@ -86,16 +99,26 @@ Kernel Build(const MakeMask& op, Builder&) {
 
 Kernel Build(const Draw& op, Builder&) {
   return [op](const Frame& frame) {
-    frame.ForEach(Split::Tasks(op.examples, 2 * op.count), [&](Range examples) {
-      Vectorized([=, step = frame.step(), out = frame.At(op.out)] {
-        for (int64_t e = examples.begin; e < examples.end; ++e) {
-          const uint64_t key = DrawKey(op, step, e);
-          float* row = out + e * op.count;
-#pragma omp simd
-          for (int64_t i = 0; i < op.count; ++i) row[i] = Drawn(op, key, static_cast<uint32_t>(i));
+    frame.ForEach(Split::Tasks(op.examples * op.count, 2), [&](Range range) {
+      Vectorized([=, step = frame.step(), x = frame.At(op.x), out = frame.At(op.out)] {
+        for (int64_t e = range.begin / op.count; e * op.count < range.end; ++e) {
+          const int64_t start = e * op.count;
+          DrawRun(op, DrawKey(op, step, e), x == nullptr ? nullptr : x + start, out + start,
+                  static_cast<int32_t>(std::max<int64_t>(range.begin - start, 0)),
+                  static_cast<int32_t>(std::min(range.end - start, op.count)));
         }
       });
     });
+  };
+}
+
+Kernel Build(const ToIndices& op, Builder&) {
+  return [op](const Frame& frame) {
+    for (int64_t i = 0; i < op.count; ++i) {
+      const int32_t row = RowNamedBy(frame.At(op.x)[i], op.rows);
+      frame.At<int32_t>(op.indices)[i] = std::max(row, 0);
+      frame.At(op.faults)[i] = row < 0 ? NAN : 0;
+    }
   };
 }
 

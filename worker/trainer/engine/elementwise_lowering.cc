@@ -1,22 +1,18 @@
 #include "worker/trainer/backend/activation_math.h"
 #include "worker/trainer/engine/lowering.h"
+#include "worker/trainer/engine/maps.h"
 
 namespace trainshed::trainer {
 namespace {
 
-// Lowers y = x * factors, where x is [outer, middle, inner] and `strides` index the factors.
-void LowerScaling(Tape& tape, const Node& node, Ref factors, int64_t middle, int64_t inner,
-                  const int64_t (&strides)[3]) {
-  ProgramBuilder& b = tape.builder();
-  const int64_t outer = tape.Count(node.output) / (middle * inner);
-  const auto emit = [=, &b, view = View{kNone, {strides[0], strides[1], strides[2]}}](Ref from,
-                                                                                      Ref to) {
-    Blend op{.out = {b.Use(to), {middle * inner, inner, 1}},
-             .a = {b.Use(from), {middle * inner, inner, 1}},
-             .b = view,
-             .extents = {outer, middle, inner}};
-    op.b.at = b.Use(factors);
-    b.Emit(op);
+// Lowers y = x * factors, where the factors are broadcast from `shape`.
+void LowerScaling(Tape& tape, const Node& node, Ref factors, const Shape& shape) {
+  Shape extents = tape.ShapeOf(node.output);
+  const std::vector<int64_t> strides = FrameStrides(extents, extents.size());
+  const MapOperand by{factors, FrameStrides(shape, extents.size())};
+  extents.insert(extents.begin(), tape.Frames(node.output));
+  const auto emit = [=, &b = tape.builder()](Ref from, Ref to) {
+    EmitMap(b, {.function = MapFunction::kMultiply}, extents, {{to, strides}, {from, strides}, by});
   };
   emit(tape.Value(node.inputs[0]), tape.NewValue(node.output));
   tape.OnBackward(node, [=, &tape, &node](Ref dy) {
@@ -26,11 +22,12 @@ void LowerScaling(Tape& tape, const Node& node, Ref factors, int64_t middle, int
 }
 
 // Copies [rows, columns] between arrays whose rows are `from_width` and `to_width` long.
-void CopyColumns(ProgramBuilder& b, Ref from, int64_t from_width, Ref to, int64_t to_width,
+void CopyColumns(ProgramBuilder& b, Ref from, int64_t from_width, GradientPart to, int64_t to_width,
                  int64_t rows, int64_t columns) {
-  b.Emit(Blend{.out = {b.Use(to), {0, to_width, 1}},
+  b.Emit(Blend{.out = {b.Use(to.at), {0, to_width, 1}},
                .a = {b.Use(from), {0, from_width, 1}},
-               .extents = {1, rows, columns}});
+               .extents = {1, rows, columns},
+               .accumulate = to.accumulate});
 }
 
 }  // namespace
@@ -46,6 +43,23 @@ Ref EmitDraw(Tape& tape, Draw draw) {
 void Lower(Tape& tape, const Node& node, const layer::Reshape&) {
   tape.SetValue(node.output, tape.Value(node.inputs[0]));
   tape.OnBackward(node, [&tape, &node](Ref dy) { tape.AddGradient(node.inputs[0], dy); });
+}
+
+void Lower(Tape& tape, const Node& node, const layer::Detach&) {
+  tape.SetValue(node.output, tape.Value(node.inputs[0]));
+}
+
+void Lower(Tape& tape, const Node& node, const layer::WhileTraining&) {
+  if (tape.training()) return Lower(tape, node, layer::Reshape{});
+  tape.SetValue(node.output, tape.Value(node.inputs[1]));
+}
+
+void Lower(Tape& tape, const Node& node, const layer::Random& random) {
+  tape.SetValue(node.output,
+                EmitDraw(tape, {.count = tape.model().tensors[node.output].per_example(),
+                                .stream = random.stream,
+                                .low = random.low,
+                                .high = random.high}));
 }
 
 void Lower(Tape& tape, const Node& node, const layer::Activate& activate) {
@@ -89,17 +103,28 @@ void Lower(Tape& tape, const Node& node, const layer::Softmax&) {
 
 void Lower(Tape& tape, const Node& node, const layer::Dropout& dropout) {
   if (!tape.training()) return Lower(tape, node, layer::Reshape{});
-  const Tensor& x = tape.model().tensors[node.inputs[0]];
-  const Ref factors =
-      EmitDraw(tape, {.count = dropout.whole_channels ? x.frames * x.columns() : x.per_example(),
-                      .stream = dropout.stream,
-                      .rate = dropout.rate});
-  if (dropout.whole_channels) {
-    LowerScaling(tape, node, factors, ElementCount(x.shape) / x.columns(), x.columns(),
-                 {x.columns(), 0, 1});
-  } else {
-    LowerScaling(tape, node, factors, 1, tape.Count(node.output), {0, 0, 1});
+  const TensorId x = node.inputs[0];
+  const Draw draw{.examples = tape.examples(),
+                  .count = tape.model().tensors[x].frames * ElementCount(dropout.noise),
+                  .stream = dropout.stream,
+                  .rate = dropout.rate};
+  if (dropout.noise != tape.ShapeOf(x)) {
+    return LowerScaling(tape, node, EmitDraw(tape, draw), dropout.noise);
   }
+  // Drawing the factors again is quicker than fetching them from memory.
+  const auto emit = [draw, &b = tape.builder()](Ref from, Ref to) {
+    Draw op = draw;
+    op.x = b.Use(from);
+    op.out = b.Use(to);
+    b.Emit(op);
+  };
+  tape.SetValue(node.output,
+                tape.fusion().IsSpare(x) ? tape.Value(x) : tape.builder().NewBuffer(tape.Count(x)));
+  emit(tape.Value(x), tape.Value(node.output));
+  tape.OnBackward(node, [=, &tape](Ref dy) {
+    emit(dy, dy);
+    tape.AddGradient(x, dy);
+  });
 }
 
 void Lower(Tape& tape, const Node& node, const layer::MakeMask& make_mask) {
@@ -115,8 +140,9 @@ void Lower(Tape& tape, const Node& node, const layer::MakeMask& make_mask) {
 }
 
 void Lower(Tape& tape, const Node& node, const layer::ApplyMask&) {
-  LowerScaling(tape, node, tape.Value(node.mask), tape.Rows(node.output), tape.Columns(node.output),
-               {0, 1, 0});
+  Shape rows = tape.ShapeOf(node.output);
+  rows.back() = 1;
+  LowerScaling(tape, node, tape.Value(node.mask), rows);
 }
 
 void Lower(Tape& tape, const Node& node, const layer::Sum& sum) {
@@ -131,7 +157,13 @@ void Lower(Tape& tape, const Node& node, const layer::Sum& sum) {
   const bool in_place = held < node.inputs.size();
   const Ref y = in_place ? tape.Value(node.inputs[held]) : b.NewBuffer(count);
   tape.SetValue(node.output, y);
-  for (size_t i = 0; i < node.inputs.size(); ++i) {
+  // Two plain terms need only one pass.
+  const bool pair = !in_place && sum.factors == std::vector<float>{1, 1} && sum.shift == 0;
+  if (pair) {
+    EmitMap(b, {.function = MapFunction::kAdd}, {count},
+            {{y, {1}}, {tape.Value(node.inputs[0]), {1}}, {tape.Value(node.inputs[1]), {1}}});
+  }
+  for (size_t i = 0; i < node.inputs.size() && !pair; ++i) {
     if (i == held) continue;
     b.Emit(Blend{.out = b.UseFlat(y),
                  .a = b.UseFlat(tape.Value(node.inputs[i])),
@@ -141,37 +173,26 @@ void Lower(Tape& tape, const Node& node, const layer::Sum& sum) {
                  .accumulate = in_place || i > 0});
   }
   tape.OnBackward(node, [&tape, &node, &sum, &b, count](Ref dy) {
+    // One input that has no gradient yet takes dy itself, once the others have had their part.
+    size_t heir = node.inputs.size();
+    const auto emit = [&](size_t i, GradientPart dx) {
+      b.Emit(Blend{.out = b.UseFlat(dx.at),
+                   .a = b.UseFlat(dy),
+                   .extents = {1, 1, count},
+                   .scale = sum.factors[i],
+                   .accumulate = dx.accumulate});
+    };
     for (size_t i = 0; i < node.inputs.size(); ++i) {
-      if (!tape.WantsGradient(node.inputs[i])) continue;
-      const bool last = i + 1 == node.inputs.size();
-      const Ref dx = last ? dy : b.NewBuffer(count);
-      if (!last || sum.factors[i] != 1) {
-        b.Emit(Blend{.out = b.UseFlat(dx),
-                     .a = b.UseFlat(dy),
-                     .extents = {1, 1, count},
-                     .scale = sum.factors[i]});
-      }
-      tape.AddGradient(node.inputs[i], dx);
+      if (tape.WantsGradient(node.inputs[i]) && !tape.GradientSoFar(node.inputs[i])) heir = i;
     }
-  });
-}
-
-void Lower(Tape& tape, const Node& node, const layer::Multiply&) {
-  ProgramBuilder& b = tape.builder();
-  const auto emit = [&b, count = tape.Count(node.output)](Ref out, Ref left, Ref right) {
-    b.Emit(Blend{.out = b.UseFlat(out),
-                 .a = b.UseFlat(left),
-                 .b = b.UseFlat(right),
-                 .extents = {1, 1, count}});
-  };
-  emit(tape.NewValue(node.output), tape.Value(node.inputs[0]), tape.Value(node.inputs[1]));
-  tape.OnBackward(node, [&tape, &node, emit](Ref dy) {
-    for (const int i : {0, 1}) {
-      if (const Ref dx = tape.NewGradient(node.inputs[i])) {
-        emit(dx, dy, tape.Value(node.inputs[1 - i]));
-        tape.AddGradient(node.inputs[i], dx);
+    for (size_t i = 0; i < node.inputs.size(); ++i) {
+      if (i != heir && tape.WantsGradient(node.inputs[i])) {
+        emit(i, NextGradientPart(tape, node.inputs[i]));
       }
     }
+    if (heir == node.inputs.size()) return;
+    if (sum.factors[heir] != 1) emit(heir, {dy});
+    tape.AddGradient(node.inputs[heir], dy);
   });
 }
 
@@ -183,32 +204,17 @@ void Lower(Tape& tape, const Node& node, const layer::Concatenate& concatenate) 
   Ref part = tape.NewValue(node.output);
   for (const TensorId x : node.inputs) {
     const int64_t columns = tape.Count(x) / rows;
-    CopyColumns(b, tape.Value(x), columns, part, width, rows, columns);
+    CopyColumns(b, tape.Value(x), columns, {part}, width, rows, columns);
     part = part.Skipping(columns);
   }
   tape.OnBackward(node, [=, &tape, &node, &b](Ref dy) {
     for (const TensorId x : node.inputs) {
       const int64_t columns = tape.Count(x) / rows;
-      if (const Ref dx = tape.NewGradient(x)) {
+      if (const GradientPart dx = NextGradientPart(tape, x); dx.at) {
         CopyColumns(b, dy, width, dx, columns, rows, columns);
-        tape.AddGradient(x, dx);
       }
       dy = dy.Skipping(columns);
     }
-  });
-}
-
-void Lower(Tape& tape, const Node& node, const layer::Slice& slice) {
-  ProgramBuilder& b = tape.builder();
-  const TensorId x = node.inputs[0];
-  const int64_t rows = tape.Rows(x), width = tape.Columns(x), columns = tape.Columns(node.output);
-  CopyColumns(b, tape.Value(x).Skipping(slice.start), width, tape.NewValue(node.output), columns,
-              rows, columns);
-  tape.OnBackward(node, [=, &tape, &b](Ref dy) {
-    const Ref dx = tape.NewGradient(x);
-    b.Emit(Blend{.out = b.UseFlat(dx), .extents = {1, 1, tape.Count(x)}, .scale = 0});
-    CopyColumns(b, dy, columns, dx.Skipping(slice.start), width, rows, columns);
-    tape.AddGradient(x, dx);
   });
 }
 
@@ -216,7 +222,8 @@ void Lower(Tape& tape, const Node& node, const layer::Warp& warp) {
   if (!tape.training()) return Lower(tape, node, layer::Reshape{});
   ProgramBuilder& b = tape.builder();
   const TensorId x = node.inputs[0];
-  const Ref draws = EmitDraw(tape, {.count = tape.model().tensors[x].frames,
+  const int64_t each = warp.op.motion == Motion::kRotate ? 1 : 2;
+  const Ref draws = EmitDraw(tape, {.count = each * tape.model().tensors[x].frames,
                                     .stream = warp.stream,
                                     .low = warp.low,
                                     .high = warp.high});
@@ -229,7 +236,7 @@ void Lower(Tape& tape, const Node& node, const layer::Warp& warp) {
     b.Emit(op);
   };
   emit(tape.Value(x), tape.NewValue(node.output));
-  // A flip undoes itself. A model that needs the gradient of a rotation is refused.
+  // A flip undoes itself. A model that needs the gradient of a motion is refused.
   tape.OnBackward(node, [=, &tape](Ref dy) {
     const Ref dx = tape.NewGradient(x);
     emit(dy, dx);

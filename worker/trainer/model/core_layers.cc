@@ -1,31 +1,21 @@
-// Dense, embedding, activation, normalization, dropout and reshaping layers.
+// Dense, embedding, activation and dropout layers.
 #include <algorithm>
+#include <string>
+#include <utility>
 
-#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "worker/trainer/model/algebra.h"
 #include "worker/trainer/model/layers.h"
 
 namespace trainshed::trainer {
 namespace {
 
 // For a layer that keeps the shape and passes the mask on.
-Value AddInPlace(LayerCall& call, Layer layer, TensorId heeded_mask = kAbsent) {
+Value AddInPlace(LayerCall& call, Layer layer) {
   if (!call.ExpectRank(0, kMaxRank)) return {};
-  return {call.AddNode(std::move(layer), {call.input().tensor}, call.input_shape(), heeded_mask),
+  return {call.AddNode(std::move(layer), {call.input().tensor}, call.input_shape()),
           call.input().mask};
-}
-
-// How many axes the option "axis" names, which must be the last ones.
-int64_t LastAxes(LayerCall& call, int64_t most) {
-  const Json option = call.Get("axis");
-  if (option.null()) return 1;
-  const std::vector<Json> axes = option.is_list() ? option.items() : std::vector{option};
-  const int64_t rank = std::ssize(call.input_shape()), count = std::ssize(axes);
-  bool last = count >= 1 && count <= std::min(most, rank);
-  for (int64_t i = 0; i < count; ++i) {
-    last &= axes[i].integer() == i - count || axes[i].integer() == rank + 1 + i - count;
-  }
-  if (!last) call.RefuseOption("axis");
-  return last ? count : 1;
 }
 
 Value ReadDense(LayerCall& call) {
@@ -36,6 +26,50 @@ Value ReadDense(LayerCall& call) {
   if (call.Flag("use_bias", true)) dense.bias = call.AddVariable("bias", {units});
   shape.back() = units;
   return {call.AddActivation(call.AddNode(dense, {call.input().tensor}, shape)), call.input().mask};
+}
+
+// Only an equation that a Dense layer could do, such as "abc,cde->abde".
+Value ReadEinsumDense(LayerCall& call) {
+  if (!call.ExpectRank(1, kMaxRank)) return {};
+  const std::vector<std::string> parts = absl::StrSplit(
+      absl::StrReplaceAll(call.Get("equation").text().substr(0, 80), {{"->", ","}}), ',');
+  const Shape input = call.input_shape();
+  size_t summed = 0;
+  while (parts.size() == 3 && summed < parts[1].size() &&
+         parts[2].find(parts[1][summed]) == std::string::npos) {
+    ++summed;
+  }
+  const std::vector<Json> sizes = call.Get("output_shape").is_list()
+                                      ? call.Get("output_shape").items()
+                                      : std::vector{call.Get("output_shape")};
+  if (parts.size() != 3 || summed > input.size() ||
+      !parts[0].ends_with(parts[1].substr(0, summed)) ||
+      parts[2] != parts[0].substr(0, parts[0].size() - summed) + parts[1].substr(summed) ||
+      parts[1].size() - summed > sizes.size()) {
+    call.RefuseOption("equation");
+    return {};
+  }
+  const std::string made = parts[1].substr(summed);
+  Shape units, rows(input.begin(), input.end() - static_cast<int>(summed));
+  for (const Json& size : std::span(sizes).last(made.size())) {
+    units.push_back(size.integer().value_or(0));
+  }
+  if (parts[0].find_first_of(made) != std::string::npos) call.RefuseOption("equation");
+  const auto joined = [](Shape first, const Shape& second) {
+    first.insert(first.end(), second.begin(), second.end());
+    return first;
+  };
+  const Shape features(input.end() - static_cast<int>(summed), input.end());
+  layer::Dense dense{.kernel = call.AddVariable("kernel", joined(features, units))};
+  if (const Json biased = call.Get("bias_axes"); !biased.null()) {
+    if (!std::ranges::is_permutation(biased.text(), made)) call.RefuseOption("bias_axes");
+    dense.bias = call.AddVariable("bias", units);
+  }
+  if (!call.ok()) return {};
+  Algebra algebra(call);
+  const TensorId x = algebra.Reshape(call.input().tensor, joined(rows, {-1}));
+  const TensorId y = call.AddNode(dense, {x}, joined(rows, {ElementCount(units)}));
+  return {call.AddActivation(algebra.Reshape(y, joined(rows, units)))};
 }
 
 Value ReadEmbedding(LayerCall& call) {
@@ -65,14 +99,22 @@ Value ReadActivation(LayerCall& call) {
 }
 
 Value ReadRelu(LayerCall& call) {
-  const float slope = call.Float("negative_slope", 0);
-  const float ceiling = call.Float("max_value", -1);
-  if (slope < 0) call.RefuseOption("negative_slope");
-  if (call.Float("threshold", 0) != 0) call.RefuseOption("threshold");
-  if (ceiling != -1 && (ceiling != 6 || slope != 0)) call.RefuseOption("max_value");
-  if (ceiling == 6) return AddInPlace(call, layer::Activate{{ActivationKind::kRelu6}});
-  const ActivationKind kind = slope == 0 ? ActivationKind::kRelu : ActivationKind::kLeakyRelu;
-  return AddInPlace(call, layer::Activate{{kind, slope}});
+  if (!call.ExpectRank(0, kMaxRank)) return {};
+  return {Algebra(call).Relu(call.input().tensor), call.input().mask};
+}
+
+Value ReadPrelu(LayerCall& call) {
+  if (!call.ExpectRank(0, kMaxRank)) return {};
+  Algebra algebra(call);
+  Shape shape = call.input_shape();
+  if (!call.Get("shared_axes").items().empty()) {
+    for (const int64_t axis : call.Integers("shared_axes")) {
+      if (axis < 1 || axis > std::ssize(shape)) return call.RefuseOption("shared_axes"), Value{};
+      shape[axis - 1] = 1;
+    }
+  }
+  const TensorId alpha = algebra.OfVariable(call.AddVariable("alpha", shape));
+  return {algebra.Map(MapFunction::kPrelu, {call.input().tensor, alpha}), call.input().mask};
 }
 
 Value AddSloped(LayerCall& call, ActivationKind kind, std::string_view key, double otherwise) {
@@ -83,101 +125,75 @@ Value AddSloped(LayerCall& call, ActivationKind kind, std::string_view key, doub
 
 Value ReadSoftmax(LayerCall& call) {
   if (!call.ExpectRank(1, kMaxRank)) return {};
-  LastAxes(call, 1);
-  if (call.input().mask != kAbsent) call.Refuse("a mask");
-  return AddInPlace(call, layer::Softmax{});
+  Algebra algebra(call);
+  const TensorId x = call.input().tensor;
+  const std::vector<int> axes = algebra.Axes("axis", algebra.RankOf(x), -1);
+  const Argument mask = call.ArgumentOf("mask", 1);
+  if (mask.json.null() && call.input().mask == kAbsent) return {algebra.Softmax(x, axes)};
+  if (!IsTensor(mask.json) || algebra.RankOf(mask.value().tensor) != algebra.RankOf(x)) {
+    call.Refuse("a mask with fewer axes than its input");
+  }
+  const TensorId kept = algebra.Map(MapFunction::kLess, {algebra.Fill(0.5f), mask.value().tensor});
+  const TensorId logits = algebra.Map(MapFunction::kSelect, {kept, x, algebra.Fill(-1e9f)});
+  const TensorId y = algebra.Multiply(algebra.Softmax(logits, axes), kept);
+  // Keras hands this mask on, and what later layers make of its extra axis is not followed here.
+  return {y};
 }
 
-Value AddDropout(LayerCall& call, bool whole_channels) {
-  const layer::Dropout dropout{call.Fraction("rate", 0), whole_channels, call.TakeStreams(1)};
+// Sizes of 1 in `noise` share a factor.
+Value AddDropout(LayerCall& call, Shape noise) {
+  const layer::Dropout dropout{call.Fraction("rate", 0), std::move(noise), call.TakeStreams(1)};
   return dropout.rate == 0 ? AddInPlace(call, layer::Reshape{}) : AddInPlace(call, dropout);
+}
+
+Value ReadDropout(LayerCall& call) {
+  Shape noise = call.input_shape();
+  if (const Json option = call.Get("noise_shape"); !option.null()) {
+    const std::vector<Json> sizes = option.items();
+    if (sizes.size() != noise.size() + 1 || sizes[0].integer() == 1)
+      call.RefuseOption("noise_shape");
+    for (size_t i = 0; i < noise.size() && call.ok(); ++i) {
+      const int64_t size = sizes[i + 1].null() ? noise[i] : sizes[i + 1].integer().value_or(0);
+      if (size != 1 && size != noise[i]) call.RefuseOption("noise_shape");
+      noise[i] = size;
+    }
+  }
+  return AddDropout(call, noise);
 }
 
 template <int kRank>
 Value ReadSpatialDropout(LayerCall& call) {
-  call.ExpectRank(kRank, kRank);
   call.Choice("data_format", {"channels_last"});
-  return AddDropout(call, /*whole_channels=*/true);
+  if (!call.ExpectRank(kRank, kRank)) return {};
+  return AddDropout(call, {call.input_shape().back()});
 }
 
-Value ReadRescaling(LayerCall& call) {
-  return AddInPlace(call, layer::Sum{{call.Float("scale", 1)}, call.Float("offset", 0)});
-}
-
-layer::Normalize ReadScaleAndCenter(LayerCall& call, const Shape& shape) {
-  layer::Normalize normalize{.columns = ElementCount(shape),
-                             .epsilon = call.Float("epsilon", 1e-3)};
-  if (call.Flag("scale", true)) normalize.gamma = call.AddVariable("gamma", shape);
-  if (call.Flag("center", true)) normalize.beta = call.AddVariable("beta", shape);
-  return normalize;
-}
-
-Value ReadBatchNormalization(LayerCall& call) {
-  if (!call.ExpectRank(1, kMaxRank)) return {};
-  LastAxes(call, 1);
-  call.RefuseIfSet("renorm");
-  // The first two matter only with renorm, and the last only across devices.
-  call.Ignore({"renorm_clipping", "renorm_momentum", "synchronized"});
-  const Shape channels = {call.input_shape().back()};
-  layer::Normalize normalize = ReadScaleAndCenter(call, channels);
-  normalize.kind = call.trainable() ? NormKind::kBatch : NormKind::kFrozen;
-  normalize.momentum = call.Float("momentum", 0.99);
-  normalize.mean = call.AddVariable("moving_mean", channels, /*learned=*/false);
-  normalize.variance = call.AddVariable("moving_variance", channels, /*learned=*/false);
-  return AddInPlace(call, normalize, call.input().mask);
-}
-
-Value ReadLayerNormalization(LayerCall& call) {
-  if (!call.ExpectRank(1, kMaxRank)) return {};
-  call.RefuseIfSet("rms_scaling");
-  const Shape shape = call.input_shape();
-  const Shape normalized(shape.end() - LastAxes(call, kMaxRank), shape.end());
-  return AddInPlace(call, ReadScaleAndCenter(call, normalized));
-}
-
-Value ReadFlatten(LayerCall& call) {
-  if (!call.ExpectRank(0, kMaxRank)) return {};
-  call.Choice("data_format", {"channels_last"});
-  return {
-      call.AddNode(layer::Reshape{}, {call.input().tensor}, {ElementCount(call.input_shape())})};
-}
-
-Value ReadReshape(LayerCall& call) {
-  if (!call.ExpectRank(0, kMaxRank)) return {};
-  const Json target = call.Get("target_shape");
-  Shape shape;
-  int64_t left = ElementCount(call.input_shape());
-  for (const Json& item : target.items()) {
-    const int64_t size = shape.emplace_back(item.integer().value_or(0));
-    if (size != -1) left = size > 0 && left % size == 0 ? left / size : 0;
+Value ReadActivityRegularization(LayerCall& call) {
+  const Value y = AddInPlace(call, layer::Reshape{});
+  const ActivityPenalty penalty{y.tensor, call.Float("l1", 0), call.Float("l2", 0)};
+  // Some versions also saved the regularizer that these two make.
+  if (call.Get("activity_regularizer").null()) {
+    call.graph().model.activity_penalties.push_back(penalty);
   }
-  const auto open = std::ranges::count(shape, -1);
-  if (left == 0 || open > 1 || (open == 0 && left != 1)) {
-    call.Invalid(
-        absl::StrCat("cannot turn ", FormatShape(call.input_shape()), " into ", target.Describe()));
-  }
-  std::ranges::replace(shape, -1, left);
-  return {call.AddNode(layer::Reshape{}, {call.input().tensor}, shape)};
+  return y;
 }
 
 constexpr LayerReader kCoreReaders[] = {
     {"Activation", ReadActivation},
-    {"BatchNormalization", ReadBatchNormalization},
+    {"ActivityRegularization", ReadActivityRegularization},
     {"Dense", ReadDense},
-    {"Dropout", [](LayerCall& call) { return AddDropout(call, /*whole_channels=*/false); }},
+    {"Dropout", ReadDropout},
     {"ELU", [](LayerCall& call) { return AddSloped(call, ActivationKind::kElu, "alpha", 1); }},
+    {"EinsumDense", ReadEinsumDense},
     {"Embedding", ReadEmbedding},
-    {"Flatten", ReadFlatten},
     {"Identity", [](LayerCall& call) { return AddInPlace(call, layer::Reshape{}); }},
-    {"LayerNormalization", ReadLayerNormalization},
     {"LeakyReLU",
      [](LayerCall& call) {
        return AddSloped(call, ActivationKind::kLeakyRelu, "negative_slope", 0.3);
      }},
     {"Masking", ReadMasking},
+    {"PReLU", ReadPrelu},
     {"ReLU", ReadRelu},
-    {"Rescaling", ReadRescaling},
-    {"Reshape", ReadReshape},
     {"Softmax", ReadSoftmax},
     {"SpatialDropout1D", ReadSpatialDropout<2>},
     {"SpatialDropout2D", ReadSpatialDropout<3>},

@@ -9,6 +9,8 @@
 #include "absl/strings/strip.h"
 #include "base/status_macros.h"
 #include "base/text.h"
+#include "worker/trainer/model/algebra.h"
+#include "worker/trainer/model/layers.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -38,7 +40,28 @@ Place FirstListing(const Graph& graph, Place place) {
 
 }  // namespace
 
-bool IsOperation(Json layer) { return layer["module"].text().starts_with("keras.src.ops."); }
+bool IsOperation(Json layer) {
+  const std::string_view module = layer["module"].text();
+  return module.starts_with("keras.src.ops.") || module == "keras.src.activations.activations";
+}
+
+bool IsTensor(Json value) { return value["class_name"].text() == "__keras_tensor__"; }
+
+const Node* ProducerOf(const Model& model, TensorId tensor) {
+  const auto found = std::ranges::lower_bound(model.nodes, tensor, {}, &Node::output);
+  return found != model.nodes.end() && found->output == tensor ? &*found : nullptr;
+}
+
+bool PassesGradient(const Layer& layer, size_t input) {
+  if (const auto* elementwise = std::get_if<layer::Elementwise>(&layer)) {
+    return elementwise->function < MapFunction::kEqual &&
+           (elementwise->function != MapFunction::kSelect || input > 0);
+  }
+  if (std::holds_alternative<layer::WhileTraining>(layer)) return input == 0;
+  return !std::holds_alternative<layer::MakeMask>(layer) &&
+         !std::holds_alternative<layer::Detach>(layer) &&
+         !std::holds_alternative<layer::Embedding>(layer);
+}
 
 std::vector<VariableId> VariablesOf(const Layer& layer) {
   return std::visit(
@@ -76,7 +99,11 @@ LayerCall::LayerCall(Graph& graph, Json layer, Place place, std::vector<Value> i
       inputs_(std::move(inputs)),
       arguments_(std::move(arguments)) {
   if (++graph_.calls > static_cast<int64_t>(kMaxNodes)) Refuse("a model of so many layers");
-  if (IsOperation(layer)) return;
+  if (IsOperation(layer)) {
+    // It is the result's type where that makes no difference, and in some versions a policy.
+    Ignore({"dtype"});
+    return;
+  }
   trainable_ = Flag("trainable", true);
   const Json dtype = Get("dtype");
   const Json policy = dtype.is_object() ? dtype["config"]["name"] : dtype;
@@ -166,12 +193,12 @@ bool LayerCall::ExpectRank(int least, int most) {
 }
 
 bool LayerCall::CheckSize(const Shape& shape, int64_t frames) {
-  auto elements = static_cast<double>(frames);
+  auto elements = static_cast<double>(std::max<int64_t>(frames, 1));
   for (const int64_t size : shape) {
     if (size < 1) Invalid(absl::StrCat("would have an empty array, ", FormatShape(shape)));
     elements *= static_cast<double>(size);
   }
-  graph_.elements += elements;
+  if (frames > 0) graph_.elements += elements;
   if (shape.size() > kMaxRank || elements > kMaxElements || graph_.elements > kMaxElementsInAll) {
     Refuse(absl::StrCat("an array as large as ", FormatShape(shape)));
   }
@@ -208,14 +235,15 @@ TensorId LayerCall::AddNode(Layer layer, std::vector<TensorId> inputs, Shape sha
   Model& model = graph_.model;
   if (model.nodes.size() >= kMaxNodes) Refuse("a model of so many layers");
   if (!ok()) return kAbsent;
-  Tensor output{.shape = std::move(shape),
-                .frames = frames > 0 ? frames : model.tensors[inputs[0]].frames};
+  if (frames == 0) frames = TensorOf(inputs.empty() ? input().tensor : inputs[0]).frames;
+  Tensor output{.shape = std::move(shape), .frames = frames};
   if (!CheckSize(output.shape, output.frames)) return kAbsent;
-  for (const TensorId input : inputs) output.learned |= model.tensors[input].learned;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    output.learned |= TensorOf(inputs[i]).learned && PassesGradient(layer, i);
+  }
   for (const VariableId id : VariablesOf(layer)) {
     output.learned |= id != kAbsent && model.variables[id].trainable;
   }
-  if (std::holds_alternative<layer::MakeMask>(layer)) output.learned = false;
 
   const auto id = static_cast<TensorId>(model.tensors.size());
   model.tensors.push_back(std::move(output));
@@ -225,9 +253,18 @@ TensorId LayerCall::AddNode(Layer layer, std::vector<TensorId> inputs, Shape sha
 
 TensorId LayerCall::AddActivation(TensorId x) {
   if (!ok()) return kAbsent;
-  if (Get("activation").text() == "softmax") {
-    if (TensorOf(x).shape.empty()) Refuse("a softmax across the batch");
-    return AddNode(layer::Softmax{}, {x}, TensorOf(x).shape);
+  const Json option = Get("activation");
+  if (option.text() == "softmax" || option.text() == "log_softmax") {
+    Algebra algebra(*this);
+    const int last = algebra.RankOf(x) - 1;
+    if (last < 0) Refuse("a softmax across the batch");
+    return option.text() == "softmax" ? algebra.Softmax(x, {last}) : algebra.LogSoftmax(x, last);
+  }
+  constexpr std::string_view kLayers[] = {"Activation", "ELU", "LeakyReLU", "ReLU", "Softmax"};
+  if (std::ranges::count(kLayers, option["class_name"].text()) > 0) {
+    const absl::StatusOr<Value> y = ReadLayer(graph_, option, place_.Child("activation", 0), {{x}});
+    Fail(y.status());
+    return y.value_or(Value{}).tensor;
   }
   const Activation activation = ActivationOf("activation");
   if (activation.kind == ActivationKind::kLinear) return x;

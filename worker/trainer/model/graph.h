@@ -72,7 +72,7 @@ class LayerCall : public Options {
   // There is at least one input.
   const std::vector<Value>& inputs() const { return inputs_; }
   Value input() const { return inputs_[0]; }
-  Tensor TensorOf(TensorId id) const { return graph_.model.tensors[id]; }
+  Tensor TensorOf(TensorId id) const { return id == kAbsent ? Tensor{} : graph_.model.tensors[id]; }
   Shape input_shape() const { return TensorOf(input().tensor).shape; }
   // Whether all is well so far, and there is one input with from `least` to `most` dimensions.
   bool ExpectRank(int least, int most);
@@ -92,7 +92,8 @@ class LayerCall : public Options {
   // the one that the reader returned.
   absl::StatusOr<std::vector<Value>> FinishCall(Value output);
 
-  // Refuses a shape too large to index. Its sizes must be positive.
+  // Refuses a shape too large to index. Its sizes must be positive. With 0 frames it is only
+  // checked, and not counted towards the model's size.
   bool CheckSize(const Shape& shape, int64_t frames = 1);
 
   // The layer's next variable in the order of Keras's `weights`, which a shared layer's calls have
@@ -107,7 +108,7 @@ class LayerCall : public Options {
   TensorId AddNode(Layer layer, std::vector<TensorId> inputs, Shape shape, TensorId mask = kAbsent,
                    int64_t frames = 0);
 
-  // Applies the option "activation", which may be softmax.
+  // Applies the option "activation", which may also be softmax, log_softmax or a layer.
   TensorId AddActivation(TensorId x);
   // A mask of `shape` that is set where `x` differs from `value`.
   TensorId AddMask(TensorId x, Shape shape, float value);
@@ -135,6 +136,14 @@ constexpr int kMaxRank = 8;
 
 // Whether it is something like `x != 0`, which a Functional model lists among its layers.
 bool IsOperation(Json layer);
+
+bool IsTensor(Json value);
+
+// Null for an input. It is valid until a node is added.
+const Node* ProducerOf(const Model& model, TensorId tensor);
+
+// Whether a node's backward pass reaches one of its inputs.
+bool PassesGradient(const Layer& layer, size_t input);
 
 // The weights that a node computes with. Some may be kAbsent.
 std::vector<VariableId> VariablesOf(const Layer& layer);

@@ -11,9 +11,13 @@ namespace {
 
 constexpr size_t kDeepestNesting = 16;
 
-const LayerReader* FindReader(std::string_view class_name) {
-  for (const auto readers : {AugmentingLayers(), CoreLayers(), ImageLayers(), MergingLayers(),
-                             SequenceLayers(), ModelLayers()}) {
+const LayerReader* FindReader(std::string_view class_name, bool operation) {
+  const std::vector families =
+      operation ? std::vector{MathOperations(), ShapeOperations()}
+                : std::vector{AugmentingLayers(), CoreLayers(),    ImageLayers(),
+                              MergingLayers(),    ModelLayers(),   NormalizingLayers(),
+                              ReshapingLayers(),  SequenceLayers()};
+  for (const auto readers : families) {
     for (const LayerReader& reader : readers) {
       if (reader.class_name == class_name) return &reader;
     }
@@ -33,7 +37,7 @@ absl::StatusOr<std::vector<Value>> ReadModel(Graph& graph, Json model, std::vect
 absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, Place place,
                                             std::vector<Value> inputs, Arguments arguments) {
   LayerCall call(graph, layer, std::move(place), std::move(inputs), std::move(arguments));
-  const LayerReader* reader = FindReader(call.class_name());
+  const LayerReader* reader = FindReader(call.class_name(), IsOperation(layer));
   if (call.place().order.size() > kDeepestNesting) call.Refuse("nesting so deep");
   if (reader == nullptr) call.RefuseClass();
   if (call.inputs().empty()) call.Refuse("a first argument that is not a tensor");

@@ -33,8 +33,14 @@ std::span<const LayerReader> AugmentingLayers();
 std::span<const LayerReader> CoreLayers();
 std::span<const LayerReader> ImageLayers();
 std::span<const LayerReader> MergingLayers();
+std::span<const LayerReader> NormalizingLayers();
+std::span<const LayerReader> ReshapingLayers();
 std::span<const LayerReader> SequenceLayers();
 std::span<const LayerReader> ModelLayers();
+
+// For these, the inputs of a call are the tensors of all its arguments.
+std::span<const LayerReader> MathOperations();
+std::span<const LayerReader> ShapeOperations();
 
 // How a model's inputs or outputs are arranged. Keras orders a dictionary by key.
 struct Ends {

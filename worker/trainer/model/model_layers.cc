@@ -1,10 +1,12 @@
 // Sequential and Functional models, at the top or nested.
 #include <algorithm>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "worker/trainer/model/algebra.h"
 #include "worker/trainer/model/layers.h"
 #include "worker/trainer/model/listings.h"
 
@@ -56,8 +58,6 @@ bool IsHistory(Json value) {
   const std::vector<Json> parts = value.items();
   return !parts.empty() && !parts[0].text().empty();
 }
-
-bool IsTensor(Json value) { return value["class_name"].text() == "__keras_tensor__"; }
 
 bool IsDictionary(Json value) { return value.is_object() && value["class_name"].text().empty(); }
 
@@ -182,8 +182,45 @@ class FunctionalReader {
     return argument;
   }
 
+  // A layer may be given a constant beside its tensors, if it is one for all the batch.
+  std::vector<Value> InputsOf(Options& layer, const Argument& argument) {
+    if (argument.tensors.empty()) return {};
+    std::vector<Value> inputs;
+    auto tensor = argument.tensors.begin();
+    for (const Json& leaf : LeavesOf(argument.json)) {
+      if (IsTensor(leaf)) {
+        inputs.push_back(*tensor++);
+      } else if (std::optional<Constant> constant = ConstantOf(leaf);
+                 constant && !constant->shape.empty() && constant->shape[0] == 1) {
+        constant->shape.erase(constant->shape.begin());
+        inputs.push_back({Algebra(model_).Of(*constant)});
+      } else {
+        layer.Refuse(absl::StrCat("the input ", leaf.Describe()));
+      }
+    }
+    return inputs;
+  }
+
+  // The argument has a mask or None for each of the first few inputs.
+  void GiveMasks(Options& layer, const Argument& argument, std::vector<Value>& inputs) {
+    const std::vector<Json> leaves = LeavesOf(argument.json);
+    auto mask = argument.tensors.begin();
+    for (size_t i = 0; i < leaves.size() && layer.status().ok(); ++i) {
+      if (leaves[i].null()) continue;
+      if (i >= inputs.size() || !IsTensor(leaves[i]) ||
+          leaves[i]["config"]["dtype"].text() != "bool") {
+        return layer.Refuse("a mask that is not a tensor of bool");
+      }
+      inputs[i].mask = mask++->tensor;
+      Shape rows = model_.TensorOf(inputs[i].tensor).shape;
+      if (!rows.empty()) rows.pop_back();
+      if (const Shape given = model_.TensorOf(inputs[i].mask).shape; given != rows) {
+        layer.Refuse(absl::StrCat("a mask of shape ", FormatShape(given)));
+      }
+    }
+  }
+
   std::vector<Value> Call(Json layer, const Place& place, Json node) {
-    if (IsOperation(layer)) return {Value{}};
     Arguments arguments;
     for (const Json& json : node["args"].items()) arguments.positional.push_back(ArgumentOf(json));
     for (const std::string_view key : node["kwargs"].keys()) {
@@ -194,16 +231,18 @@ class FunctionalReader {
       if (!arguments.positional.empty() || !arguments.keywords.contains(key)) continue;
       arguments.positional.push_back(arguments.keywords.extract(key).mapped());
     }
-    const auto computed = [](const Argument& argument) {
-      return std::ranges::count(argument.tensors, kAbsent, &Value::tensor) == 0;
-    };
-    std::erase_if(arguments.keywords, [&](const auto& entry) {
-      return entry.first.ends_with("mask") && !computed(entry.second);
-    });
-    if (!std::ranges::all_of(arguments.positional, computed)) model_.Refuse("an operation");
     if (!model_.ok()) return {};
+    Options options(layer, "layer", layer["module"].text());
     std::vector<Value> inputs;
-    if (!arguments.positional.empty()) inputs = arguments.positional[0].tensors;
+    if (IsOperation(layer)) {
+      inputs = ArgumentOf(node).tensors;
+    } else if (!arguments.positional.empty()) {
+      inputs = InputsOf(options, arguments.positional[0]);
+      // A Softmax's mask is of elements, and not of rows.
+      if (options.class_name() != "Softmax") GiveMasks(options, arguments.keywords["mask"], inputs);
+      model_.Fail(options.status());
+      if (!model_.ok()) return {};
+    }
     const auto outputs = ReadCall(model_.graph(), layer, place, inputs, std::move(arguments));
     model_.Fail(outputs.status());
     return outputs.value_or(std::vector<Value>{});

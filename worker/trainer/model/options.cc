@@ -178,6 +178,16 @@ std::vector<int32_t> Options::Positives(std::string_view key, int count, int32_t
   return values;
 }
 
+std::vector<int64_t> Options::Integers(std::string_view key) {
+  const Json value = Get(key);
+  std::vector<int64_t> values;
+  for (const Json& item : value.is_list() ? value.items() : std::vector{value}) {
+    if (!item.integer()) RefuseOption(key);
+    values.push_back(item.integer().value_or(0));
+  }
+  return values;
+}
+
 int Options::Choice(std::string_view key, std::initializer_list<std::string_view> choices) {
   const Json value = Get(key);
   const auto* found = std::ranges::find(choices, value.text());

@@ -61,6 +61,8 @@ class Options {
   int32_t Positive(std::string_view key);
   // `count` positive integers, or one for them all.
   std::vector<int32_t> Positives(std::string_view key, int count, int32_t otherwise);
+  // A list of integers, or one.
+  std::vector<int64_t> Integers(std::string_view key);
   // The index of the option's text, where the first is the default.
   int Choice(std::string_view key, std::initializer_list<std::string_view> choices);
   Activation ActivationOf(std::string_view key);

@@ -69,10 +69,12 @@ struct DrawKernel {
   Draw op;
   const StepInputs* step;
   float* out;
+  const float* x;
 
   TRAINSHED_DEVICE void operator()(int64_t index) const {
     const auto [example, element] = Split(index, op.count);
-    out[index] = Drawn(op, DrawKey(op, *step, example), static_cast<uint32_t>(element));
+    const float drawn = Drawn(op, DrawKey(op, *step, example), static_cast<uint32_t>(element));
+    out[index] = x != nullptr ? x[index] * drawn : drawn;
   }
 };
 
@@ -87,7 +89,7 @@ struct WarpKernel {
     const auto [pixel, channel] = Split(index, op.channels);
     const auto [line, column] = Split(pixel, op.width);
     const auto [image, row] = Split(line, op.height);
-    y[index] = Warped(op, x + image * op.height * op.width * op.channels, TurnOf(draws[image]),
+    y[index] = Warped(op, x + image * op.height * op.width * op.channels, TurnOf(op, draws, image),
                       static_cast<int>(row), static_cast<int>(column), static_cast<int>(channel));
   }
 };

@@ -1,7 +1,7 @@
 // The operations that move elements, or work on each element or row by itself.
-#include "worker/trainer/gpu/launch/lower.h"
-
 #include <utility>
+
+#include "worker/trainer/gpu/launch/lower.h"
 
 namespace trainshed::trainer::gpu {
 
@@ -15,6 +15,38 @@ void Lower(const Blend& op, Steps& steps) {
                            .scale = op.scale,
                            .shift = op.shift,
                            .accumulate = op.accumulate});
+}
+
+void Lower(const Map& op, Steps& steps) {
+  PlacedMap map{
+      op, 0, steps.At(op.out.at), steps.At(op.a.at), steps.At(op.b.at), steps.At(op.c.at)};
+  int64_t outputs = 1, terms = 1;
+  map.op.rank = 0;
+  for (const bool folded : {false, true}) {
+    map.kept_axes = map.op.rank;
+    for (int axis = 0; axis < op.rank; ++axis) {
+      if (op.extents[axis] == 1 || (op.out.strides[axis] == 0) != folded) continue;
+      for (Grid Map::* grid : {&Map::out, &Map::a, &Map::b, &Map::c}) {
+        (map.op.*grid).strides[map.op.rank] = (op.*grid).strides[axis];
+      }
+      map.op.extents[map.op.rank++] = op.extents[axis];
+      (folded ? terms : outputs) *= op.extents[axis];
+    }
+  }
+  if (terms == 1) return steps.Launch(MapKernel{outputs, map});
+  const bool along_rows = op.out.strides[op.rank - 1] == 0;
+  const Teams teams = along_rows ? RowTeams(terms) : ColumnTeams(terms, outputs);
+  steps.Launch(MapFoldKernel{PiecesOf(outputs, teams.count()), outputs, terms, teams, map});
+}
+
+void Lower(const Resample& op, Steps& steps) {
+  steps.Launch(ResampleKernel{op.outer * (op.backward ? op.size : op.new_size) * op.inner, op,
+                              steps.At(op.from), steps.At(op.to)});
+}
+
+void Lower(const ToIndices& op, Steps& steps) {
+  steps.Launch(ToIndicesKernel{op.count, op.rows, steps.At(op.x), steps.At<int32_t>(op.indices),
+                               steps.At(op.faults)});
 }
 
 void Lower(const Activate& op, Steps& steps) {
@@ -55,7 +87,8 @@ void Lower(const MakeMask& op, Steps& steps) {
 }
 
 void Lower(const Draw& op, Steps& steps) {
-  steps.Launch(DrawKernel{op.examples * op.count, op, steps.step_inputs(), steps.At(op.out)});
+  steps.Launch(DrawKernel{op.examples * op.count, op, steps.step_inputs(), steps.At(op.out),
+                          steps.At(op.x)});
 }
 
 void Lower(const Warp& op, Steps& steps) {
