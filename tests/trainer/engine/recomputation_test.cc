@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <optional>
+#include <random>
 #include <vector>
 
 #include "worker/trainer/engine/packing.h"
@@ -68,6 +69,22 @@ TEST(PackingTest, FindsAnOrderWithoutTheGapThatLargestFirstLeaves) {
   std::vector<Block> blocks = {{MiB(5), 0, 0}, {MiB(3), 0, 1}, {MiB(2), 1, 2}, {MiB(6), 2, 2}};
   blocks.push_back({MiB(3), 1, 1});
   EXPECT_EQ(Pack(blocks, 0), MiB(8));
+}
+
+TEST(PackingTest, BlocksThatShrinkFitWhereTheirGuideDid) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): to be repeatable.
+  for (int round = 0; round < 20; ++round) {
+    std::vector<Block> full(100);
+    for (Block& block : full) {
+      const auto first = static_cast<int>(random() % 100);
+      block = {KiB(1 + static_cast<int>(random() % 1000)), first,
+               first + static_cast<int>(random() % 30)};
+    }
+    std::vector<Block> shrunk = full;
+    for (Block& block : shrunk) block.size -= static_cast<Bytes>(random() % 2) * (block.size / 64);
+    const Offset end = Pack(full, 0);
+    EXPECT_LE(Pack(shrunk, 0, full), end);
+  }
 }
 
 }  // namespace

@@ -61,7 +61,13 @@ Program Compile(const Model& model, const Layout& layout, const BackendCosts& co
   if (key.phase == Phase::kTrain && !recomputation.empty()) {
     repeated = NodesToRepeat(TracePass(model, layout, costs, key.examples), model, recomputation);
   }
-  return ProgramBuilder::Build(costs, layout.lasting_bytes, [&](ProgramBuilder& b) {
+  // A dataset may bring a short batch that no plan foresaw, and it must fit where a full one does.
+  const bool pass = key.phase == Phase::kTrain || key.phase == Phase::kEvaluate;
+  const Program full =
+      pass && key.examples < layout.micro_batch
+          ? Compile(model, layout, costs, {key.phase, layout.micro_batch}, recomputation)
+          : Program();
+  const auto emit = [&](ProgramBuilder& b) {
     switch (key.phase) {
       case Phase::kClear:
         if (layout.dense_count == 0) break;
@@ -82,7 +88,8 @@ Program Compile(const Model& model, const Layout& layout, const BackendCosts& co
         EmitClose(model, layout, b);
         break;
     }
-  });
+  };
+  return ProgramBuilder::Build(costs, layout.lasting_bytes, emit, full.blocks);
 }
 
 PassGraph TracePass(const Model& model, const Layout& layout, const BackendCosts& costs,

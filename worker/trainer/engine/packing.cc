@@ -102,9 +102,24 @@ void ImproveOrder(std::span<Block*> order, int operations, Bytes goal) {
   }
 }
 
+// Places the blocks from 0, and returns their end.
+Offset Search(std::vector<Block*> order, int operations) {
+  std::ranges::stable_sort(order, std::ranges::greater(), &Block::size);
+  const Bytes least = MostAlive(order, operations), goal = least + least / 50;
+  const Offset end = PlaceInOrder(order, operations);
+  if (end <= goal) return end;
+  // The small ones fill the gaps in any order.
+  const auto small = std::ranges::partition_point(
+      order, [&](const Block* block) { return block->size > least / 512; });
+  const std::vector<Block*> by_size = order;
+  ImproveOrder({order.begin(), small}, operations, goal);
+  const Offset improved = PlaceInOrder(order, operations);
+  return improved <= end ? improved : PlaceInOrder(by_size, operations);
+}
+
 }  // namespace
 
-Offset Pack(std::span<Block> blocks, Offset start) {
+Offset Pack(std::span<Block> blocks, Offset start, std::span<const Block> guide) {
   std::vector<Block*> order;
   int operations = 0;
   for (Block& block : blocks) {
@@ -112,17 +127,23 @@ Offset Pack(std::span<Block> blocks, Offset start) {
     order.push_back(&block);
     operations = std::max(operations, block.last_use + 1);
   }
-  std::ranges::stable_sort(order, std::ranges::greater(), &Block::size);
-  const Bytes least = MostAlive(order, operations), goal = least + least / 50;
-  Offset end = PlaceInOrder(order, operations);
-  if (end > goal) {
-    // The small ones fill the gaps in any order.
-    const auto small = std::ranges::partition_point(
-        order, [&](const Block* block) { return block->size > least / 512; });
-    const std::vector<Block*> by_size = order;
-    ImproveOrder({order.begin(), small}, operations, goal);
-    const Offset improved = PlaceInOrder(order, operations);
-    end = improved <= end ? improved : PlaceInOrder(by_size, operations);
+  Offset end = 0;
+  if (guide.size() != blocks.size()) {
+    end = Search(order, operations);
+  } else {
+    // Taken from the bottom up, each block finds its place in the guide free, or a lower one.
+    std::ranges::stable_sort(order, {}, [&](const Block* block) {
+      const Block& model = guide[block - blocks.data()];
+      return model.first_use < 0 ? kStaged : model.place;
+    });
+    end = PlaceInOrder(order, operations);
+    const auto reaches_end = [&](const Block& model) {
+      return model.place + Aligned(model.size) >= start + end;
+    };
+    if (std::ranges::none_of(guide, reaches_end)) {
+      const Offset searched = Search(order, operations);
+      end = searched <= end ? searched : PlaceInOrder(order, operations);
+    }
   }
   for (Block* block : order) block->place += start;
   return start + end;

@@ -16,6 +16,9 @@ struct Block {
 };
 
 // Sets each block's place, from `start` up, and returns where the highest ends.
-Offset Pack(std::span<Block> blocks, Offset start);
+//
+// `guide` may be the packed blocks of the same program for a larger batch. If none has grown, the
+// result then ends no higher than they do, which a fresh search could not promise.
+Offset Pack(std::span<Block> blocks, Offset start, std::span<const Block> guide = {});
 
 }  // namespace trainshed::trainer

@@ -22,8 +22,12 @@ double ArithmeticOf(const Op& op) {
       return 2 * static_cast<double>(specific.images) * w.out_height * w.out_width * w.window_h *
              w.window_w * w.channels * specific.filters / specific.groups;
     } else if constexpr (std::is_same_v<Kind, Recurrent>) {
-      return 8.0 * specific.pass_count * static_cast<double>(specific.sequences * specific.steps) *
+      return 2.0 * GatesOf(specific.cell) * specific.pass_count *
+             static_cast<double>(specific.sequences * specific.steps) *
              static_cast<double>(specific.units * specific.units);
+    } else if constexpr (std::is_same_v<Kind, Attention>) {
+      return 2 * static_cast<double>(specific.sequences * specific.heads * specific.queries) *
+             static_cast<double>(specific.keys * (specific.key_size + specific.value_size));
     } else {
       return 0.0;
     }

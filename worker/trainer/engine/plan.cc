@@ -1,6 +1,7 @@
 #include "worker/trainer/engine/plan.h"
 
 #include <algorithm>
+#include <cstddef>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -80,7 +81,14 @@ bool Recomputes(const Model& model, const Workload& workload) {
   return NeedsWholeBatches(model) && !workload.training_batches.empty();
 }
 
-// Plans that keep the training batches as they are. Larger evaluation batches run in parts.
+// `workload` has passed LargestBatch.
+Layout LayOutUpTo(const Model& model, const Workload& workload, int64_t micro_batch) {
+  const int64_t batch = LargestBatch(workload).value();
+  return LayOut(model, workload, model.splits() ? std::min(micro_batch, batch) : batch);
+}
+
+// Plans that keep the training batches as they are. Larger evaluation batches run in parts, if the
+// objective allows it.
 class RecomputingPlans {
  public:
   RecomputingPlans(const Model& model, const Workload& workload, const BackendCosts& costs,
@@ -88,11 +96,25 @@ class RecomputingPlans {
       : model_(model),
         workload_(workload),
         costs_(costs),
-        layout_(LayOut(model, workload,
+        layout_(
+            LayOutUpTo(model, workload,
                        std::min(micro_batch_limit, std::ranges::max(workload.training_batches)))),
         graph_(TracePass(model, layout_, costs, layout_.micro_batch)) {}
 
-  Plan Least() const { return Make(RecomputeMost(graph_)); }
+  // The tightest pass may pack so badly that a looser one takes less.
+  Plan Least() const {
+    const RecomputingPass most = RecomputeMost(graph_);
+    Plan best = Make(most);
+    if (graph_.steps.size() > kMostStepsToRetry) return best;
+    const Bytes step = most.peak / 20 + 1;
+    for (Bytes limit = most.peak; limit <= most.peak + 2 * step; limit += step) {
+      if (layout_.lasting_bytes + limit + step > best.arena) break;
+      std::optional<RecomputingPass> pass = RecomputeWithin(graph_, limit);
+      if (!pass) continue;
+      if (Plan plan = Make(*std::move(pass)); plan.arena < best.arena) best = std::move(plan);
+    }
+    return best;
+  }
 
   // Starts from what `budget` leaves for the pass, given the rest of `whole`, and lowers that for
   // as long as packing wastes too much.
@@ -109,6 +131,9 @@ class RecomputingPlans {
   }
 
  private:
+  // The server gives planning only seconds.
+  static constexpr size_t kMostStepsToRetry = 2500;
+
   static Bytes Excess(const Plan& plan, Footprint budget) {
     return std::max(plan.footprint.host - budget.host, plan.footprint.device - budget.device);
   }
@@ -130,14 +155,15 @@ Workload WorkloadOf(int64_t batch_size, int64_t examples, int64_t validation_exa
   return {BatchesOf(batch_size, examples), BatchesOf(batch_size, validation_examples)};
 }
 
-bool NeedsWholeBatches(const Model& model) { return FirstBatchNormalization(model) != nullptr; }
+bool NeedsWholeBatches(const Model& model) {
+  return !model.splits() || FirstBatchNormalization(model) != nullptr;
+}
 
 absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload,
                                     const BackendCosts& costs, int64_t micro_batch) {
-  ASSIGN_OR_RETURN(const int64_t batch, LargestBatch(workload));
+  RETURN_IF_ERROR(LargestBatch(workload).status());
   if (micro_batch < 1) return absl::InvalidArgumentError("a micro-batch needs an example");
-  return PlanLayout(model, workload, costs, LayOut(model, workload, std::min(micro_batch, batch)),
-                    {});
+  return PlanLayout(model, workload, costs, LayOutUpTo(model, workload, micro_batch), {});
 }
 
 absl::StatusOr<Plan> PlanLeast(const Model& model, const Workload& workload,

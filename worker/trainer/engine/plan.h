@@ -40,8 +40,9 @@ struct Plan {
   double repeated_work = 0;  // What that costs, as a multiple of the forward pass.
 };
 
-// Whether a training example's result depends on the rest of its batch, as with BatchNormalization.
-// Such a model is not split to save memory: it recomputes, which changes no bit of the result.
+// Whether a training example's result depends on the rest of its batch, through BatchNormalization
+// or the objective (Model::splits). Such a model is not split to save memory: it recomputes, which
+// changes no bit of the result.
 bool NeedsWholeBatches(const Model& model);
 
 inline bool Fits(const Plan& plan, Footprint budget) {
@@ -49,12 +50,13 @@ inline bool Fits(const Plan& plan, Footprint budget) {
 }
 
 // The quickest plan for this size of micro-batch. kWholeBatch gives the preferred amount of memory.
+// Where the objective cannot be split, batches stay whole whatever this or the functions below ask.
 constexpr int64_t kWholeBatch = std::numeric_limits<int64_t>::max();
 absl::StatusOr<Plan> PlanMicroBatch(const Model& model, const Workload& workload,
                                     const BackendCosts& costs, int64_t micro_batch);
 
 // In both of these, `micro_batch_limit` is the most examples that may run at once. It is all that
-// can split the batches of a model that needs them whole.
+// can split the batches of a model with BatchNormalization.
 
 // The plan that takes the least memory: one example at a time, or the most recomputation.
 absl::StatusOr<Plan> PlanLeast(const Model& model, const Workload& workload,

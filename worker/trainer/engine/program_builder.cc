@@ -6,15 +6,16 @@
 namespace trainshed::trainer {
 
 Program ProgramBuilder::Build(const BackendCosts& costs, Offset start,
-                              absl::FunctionRef<void(ProgramBuilder&)> emit) {
+                              absl::FunctionRef<void(ProgramBuilder&)> emit,
+                              std::span<const Block> guide) {
   ProgramBuilder builder(costs);
   emit(builder);
-  const Offset end = Pack(builder.blocks_, start);
+  const Offset end = Pack(builder.blocks_, start, guide);
   builder.placed_ = true;
   builder.next_block_ = builder.next_buffer_ = 0;
   builder.ops_.clear();
   emit(builder);
-  return {std::move(builder.ops_), end};
+  return {std::move(builder.ops_), end, std::move(builder.blocks_)};
 }
 
 Recording ProgramBuilder::Record(const BackendCosts& costs,

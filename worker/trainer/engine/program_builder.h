@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -17,6 +18,7 @@ namespace trainshed::trainer {
 struct Program {
   std::vector<Op> ops;
   Bytes arena_end = 0;
+  std::vector<Block> blocks;  // Of its buffers and workspaces.
 };
 
 // A place in one of a program's buffers, a fixed place, or nowhere.
@@ -42,9 +44,11 @@ struct Recording {
 class ProgramBuilder {
  public:
   // Calls `emit` twice, and it must do the same each time: once to learn how long each buffer
-  // lives, and once with the buffers in their places, which start at `start`.
+  // lives, and once with the buffers in their places, which start at `start`. See Pack for
+  // `guide`.
   static Program Build(const BackendCosts& costs, Offset start,
-                       absl::FunctionRef<void(ProgramBuilder&)> emit);
+                       absl::FunctionRef<void(ProgramBuilder&)> emit,
+                       std::span<const Block> guide = {});
   // Calls `emit` once. It must not use Repeat.
   static Recording Record(const BackendCosts& costs, absl::FunctionRef<void(ProgramBuilder&)> emit);
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "base/status_macros.h"
+#include "worker/trainer/engine/totals.h"
 #include "worker/trainer/program/backends.h"
 #include "worker/trainer/program/failure.h"
 
@@ -51,7 +52,7 @@ Bytes CodeOnTmpfs() {
 Bytes MemoryAroundEngine(const Task& task, const Settings& settings) {
   const int64_t arrays = std::ssize(task.training_arrays) + std::ssize(task.validation_arrays);
   const int64_t logs =
-      (1 + std::ssize(task.model.metrics)) * (task.validation.examples > 0 ? 2 : 1);
+      std::ssize(ScoresOf(task.model, {}).logs) * (task.validation.examples > 0 ? 2 : 1);
   return kFixedMemory + kSanitizerMemory + CodeOnTmpfs() +
          kBytesForConfigByte * std::ssize(task.file.config()) +
          kHistoryNumberMemory * (logs + 2) * (settings.epochs - settings.initial_epoch) +
@@ -66,7 +67,7 @@ Workload WorkloadOf(const Task& task) {
 absl::Status TooSmall(const Task& task, std::string_view memory, Bytes needed, Bytes budget,
                       Cause cause) {
   const std::string_view least = NeedsWholeBatches(task.model)
-                                     ? "even with recomputation, a batch for BatchNormalization"
+                                     ? "even with recomputation, a whole batch"
                                      : "one example at a time";
   // Half a percent more, so that the size is still enough once it is rounded.
   needed += needed / 200;
@@ -91,6 +92,10 @@ absl::StatusOr<Plan> FitToBudget(const Task& task, const Settings& settings,
   }
   RETURN_IF_ERROR(plan.status());
   plan->footprint.host += around;
+  if (plan->micro_batch > settings.micro_batch_limit) {
+    plan->caveats.emplace_back(
+        "--microbatch has no effect, since this model's loss or metrics need whole batches");
+  }
   if (Fits(*plan, budget)) return plan;
   return plan->footprint.device > budget.device
              ? TooSmall(task, "GPU", plan->footprint.device, budget.device, Cause::kDeviceOom)
