@@ -8,6 +8,7 @@
 #include "worker/trainer/backend/elementary_math.h"
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/kernel.h"
+#include "worker/trainer/cpu/lanes.h"
 #include "worker/trainer/cpu/panel_product.h"
 #include "worker/trainer/cpu/vectorized.h"
 
@@ -30,16 +31,50 @@ struct PerQuery {
 };
 
 void ScaleEachRow(Rows<float> rows, int64_t count, int64_t columns, const PerQuery& factors) {
-  Vectorized([=, factors = factors.of] {
+  Vectorized([=, factors = factors.of](auto lanes) {
+    using L = Lanes<decltype(lanes)::value>;
     for (int64_t r = 0; r < count; ++r) {
-#pragma omp simd
-      for (int64_t c = 0; c < columns; ++c) rows[r][c] *= factors[r];
+      for (int64_t c = 0; c < columns; c += lanes) {
+        typename L::Floats values;
+        L::Load(values, rows[r] + c, columns - c);
+        L::Store(rows[r] + c, values * factors[r], columns - c);
+      }
     }
   });
 }
 
 void ClearRows(Rows<float> rows, int64_t count, int64_t columns) {
-  for (int64_t r = 0; r < count; ++r) std::fill_n(rows[r], columns, 0.0f);
+  Vectorized([=](auto lanes) {
+    for (int64_t r = 0; r < count; ++r) Lanes<decltype(lanes)::value>::Clear(rows[r], columns);
+  });
+}
+
+void DotEachRow(Rows<float> a, Rows<float> b, int64_t count, int64_t columns, PerQuery& sums) {
+  Vectorized([=, sums = sums.of](auto lanes) {
+    using L = Lanes<decltype(lanes)::value>;
+    for (int64_t r = 0; r < count; ++r) {
+      typename L::Floats sum = {}, left, right;
+      for (int64_t c = 0; c < columns; c += lanes) {
+        L::Load(left, a[r] + c, columns - c);
+        L::Load(right, b[r] + c, columns - c);
+        sum += left * right;
+      }
+      const auto* quarters = reinterpret_cast<const Vectors<4>::Floats*>(&sum);
+      Vectors<4>::Floats four = quarters[0];
+      for (int i = 1; i < lanes / 4; ++i) four += quarters[i];
+      sums[r] = (four[0] + four[2]) + (four[1] + four[3]);
+    }
+  });
+}
+
+// Calls `body` with each index below `count`, and a thread. Neighbours mostly share a thread, since
+// the heads of a sequence share cache lines.
+template <typename Body>
+void ForEachInRuns(const Frame& frame, int64_t count, int64_t tasks, const Body& body) {
+  const Split runs = Split::Evenly(count, DivideUp(count, tasks));
+  frame.pool->Run(runs.count(), [&](int64_t run, int thread) {
+    for (int64_t i = runs[run].begin; i < runs[run].end; ++i) body(i, thread);
+  });
 }
 
 // What the forward and the backward kernel share.
@@ -50,6 +85,7 @@ class AttentionBlocks {
         bfloat16_(op.bfloat16 && MultipliesBfloat16()),
         queries_(Split::Evenly(op.queries, kTileQueries, kLineFloats)),
         keys_(Split::Evenly(op.keys, kTileKeys, 2)),
+        tasks_(int64_t{16} * builder.threads()),
         stride_(SpreadStride(queries_.size)),
         longest_(std::max({queries_.size, keys_.size, op.key_size, op.value_size})),
         scores_(NewTile(builder)),
@@ -159,14 +195,17 @@ class AttentionBlocks {
   const Attention op_;
   const bool bfloat16_;
   const Split queries_, keys_;
-  const int64_t stride_, longest_;
+  const int64_t tasks_, stride_, longest_;
   const Scratch scores_, queries_across_, key_block_, left_;
 
  private:
   void Hide(const QueryBlock& at, Range keys) const {
     const Rows<float> tile = Tile(at, scores_);
     const int64_t count = at.queries.size();
-    for (int64_t k = keys.begin; k < keys.end; ++k) {
+    const bool some = op_.key_masks[0] != kNone || op_.key_masks[1] != kNone ||
+                      keys.end - 1 > at.queries.begin + op_.reach_ahead ||
+                      keys.begin < at.queries.end - 1 - op_.reach_back;
+    for (int64_t k = keys.begin; some && k < keys.end; ++k) {
       const bool hidden = std::ranges::any_of(op_.key_masks, [&](Offset mask) {
         return mask != kNone && at.frame.At(mask)[at.sequence * op_.keys + k] == 0;
       });
@@ -209,10 +248,9 @@ class AttentionForward : AttentionBlocks {
   AttentionForward(const Attention& op, Builder& builder) : AttentionBlocks(op, builder) {}
 
   void operator()(const Frame& frame) const {
-    // Threads that run side by side take different sequences, and so write to different lines.
-    frame.pool->Run(op_.sequences * op_.heads * queries_.count(), [&](int64_t task, int thread) {
-      const int64_t rest = task / op_.sequences;
-      Run({frame, thread, task % op_.sequences, rest % op_.heads, queries_[rest / op_.heads]});
+    const int64_t blocks = queries_.count();
+    ForEachInRuns(frame, op_.sequences * op_.heads * blocks, tasks_, [&](int64_t i, int thread) {
+      Run({frame, thread, i / blocks / op_.heads, i / blocks % op_.heads, queries_[i % blocks]});
     });
   }
 
@@ -284,8 +322,8 @@ class AttentionGradients : AttentionBlocks {
 
   void operator()(const Frame& frame) const {
     const int64_t sharing = op_.heads / op_.key_heads;
-    frame.pool->Run(op_.sequences * op_.key_heads, [&](int64_t task, int thread) {
-      const QueryBlock all = {frame, thread, task % op_.sequences, task / op_.sequences * sharing};
+    ForEachInRuns(frame, op_.sequences * op_.key_heads, tasks_, [&](int64_t i, int thread) {
+      const QueryBlock all = {frame, thread, i / op_.key_heads, i % op_.key_heads * sharing};
       ClearRows(OfKeys(all, back_.dkey, op_.key_size, {}), op_.keys, op_.key_size);
       ClearRows(OfKeys(all, back_.dvalue, op_.value_size, {}), op_.keys, op_.value_size);
       for (int64_t head = all.head; head < all.head + sharing; ++head) {
@@ -308,15 +346,8 @@ class AttentionGradients : AttentionBlocks {
     std::copy_n(Statistics(at, 0), count, found.greatest.of);
     std::copy_n(Statistics(at, 1), count, found.factor.of);
     for (int64_t q = 0; q < count; ++q) found.slope.of[q] = ScoreSlope(op_, found.greatest.of[q]);
-    const Rows<float> output = OfQueries(at, op_.output, op_.value_size);
-    Vectorized([=, mean = found.mean.of, size = op_.value_size] {
-      for (int64_t q = 0; q < count; ++q) {
-        float sum = 0;
-#pragma omp simd reduction(+ : sum)
-        for (int64_t c = 0; c < size; ++c) sum += output[q][c] * doutput[q][c];
-        mean[q] = sum;
-      }
-    });
+    DotEachRow(OfQueries(at, op_.output, op_.value_size), doutput, count, op_.value_size,
+               found.mean);
     return found;
   }
 
