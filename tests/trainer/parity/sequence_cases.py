@@ -3,6 +3,8 @@
 # The lambdas put off importing Keras.
 # ruff: noqa: PLW0108
 
+import dataclasses
+
 from case_makers import (
     SEQUENCE,
     L,
@@ -181,6 +183,8 @@ ATTENTION = {
     "attention_along_rows": attending(lambda: heads(attention_axes=2, dropout=0.2), (3, 4, 2)),
     "attention_masked": crossing(lambda x, y: heads()(x, y, use_causal_mask=True)),
     "attention_masked_dropout": crossing(lambda x, y: heads(dropout=0.3)(query=x, value=y)),
+    # Only the layer that Keras runs first finds the masks still there.
+    "attention_both_ways": crossing(lambda x, y: flattened(heads()(x, y), heads()(y, x))),
     "attention_masked_key": graph(
         [(5,), (4,), (4,)],
         lambda x, y, z: L.Dense(2)(heads()(embedded(x), embedded(y), key=embedded(z))),
@@ -199,7 +203,15 @@ ATTENTION = {
     "attention_transformer": graph([(5,)], transformer, "int32", padding=0),
 }
 
-DIFFERENTIATED = CASES = SEQUENCES | ATTENTION
+DIFFERENTIATED = SEQUENCES | ATTENTION
+
+# Keras also rounds each layer's output to bfloat16, which the trainer does not.
+CASES = DIFFERENTIATED | {
+    f"{name}_bfloat16": dataclasses.replace(
+        DIFFERENTIATED[name], policy="mixed_bfloat16", tolerance={"rtol": 0.02, "atol": 0.01}
+    )
+    for name in ("lstm_last", "gru_both_ways", "attention_causal")
+}
 
 # By the words that the refusal must hold.
 REFUSED = {
@@ -210,5 +222,8 @@ REFUSED = {
         [SEQUENCE], lambda x: heads()(x, x, return_attention_scores=True)[0]
     ),
     "an attention_mask of shape": with_pair_mask((5, 1)),
+    "an activity_regularizer": lone(
+        SEQUENCE, lambda: L.TimeDistributed(L.Dense(2, activity_regularizer="l2"))
+    ),
     "score_mode": graph([SEQUENCE], lambda x: L.Attention(score_mode="concat")([x, x])),
 }

@@ -206,9 +206,15 @@ int AttentionAxes(LayerCall& call) {
 void DropInputMasks(LayerCall& call, const Attended& in) {
   const std::vector<Node>& nodes = call.graph().model.nodes;
   for (const Value& input : {in.query, in.key, in.value}) {
-    const auto producer = std::ranges::find(nodes, input.tensor, &Node::output);
-    if (producer == nodes.end() || producer->bfloat16 == nodes.back().bfloat16) {
-      call.DropMask(input.tensor);
+    for (TensorId id = input.tensor; id != kAbsent;) {
+      const auto producer = std::ranges::find(nodes, id, &Node::output);
+      const bool made = producer != nodes.end();
+      if (made && producer->bfloat16 != nodes.back().bfloat16) break;
+      call.DropMask(id);
+      // An Identity, or a Dropout of 0, returns the very tensor that it was given.
+      const bool same =
+          made && input.mask != kAbsent && std::holds_alternative<layer::Reshape>(producer->layer);
+      id = same ? producer->inputs[0] : kAbsent;
     }
   }
 }

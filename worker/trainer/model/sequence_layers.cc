@@ -159,12 +159,15 @@ Value ReadTimeDistributed(LayerCall& call) {
                    Shape(x.shape.begin() + 1, x.shape.end()), kAbsent, x.frames * steps);
   if (!call.ok()) return {};
   const std::vector<Node>& nodes = call.graph().model.nodes;
-  const size_t first = nodes.size();
+  const size_t first = nodes.size(), penalties = call.graph().model.activity_penalties.size();
   const absl::StatusOr<Value> inner =
       ReadLayer(call.graph(), call.Get("layer"), call.place().Child("layer", 0), {{frames}});
   call.Fail(inner.status());
   if (!call.ok()) return {};
 
+  if (call.graph().model.activity_penalties.size() > penalties) {
+    call.Refuse("an activity_regularizer on its layer");
+  }
   const bool masked = call.input().mask != kAbsent;
   for (const Node& node : std::span(nodes).subspan(first)) {
     const auto* normalize = std::get_if<layer::Normalize>(&node.layer);
@@ -173,6 +176,7 @@ Value ReadTimeDistributed(LayerCall& call) {
     }
     if (std::holds_alternative<layer::MakeMask>(node.layer)) call.Refuse("making a mask");
     if (masked && (std::holds_alternative<layer::Recurrent>(node.layer) ||
+                   std::holds_alternative<layer::Attention>(node.layer) ||
                    std::holds_alternative<layer::Pool>(node.layer))) {
       call.Refuse("a mask");
     }
