@@ -4,7 +4,7 @@ import math
 import statistics
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -27,6 +27,10 @@ class Contest:
     @property
     def fastest(self) -> Peer:
         return min(self.peers, key=lambda peer: self.peers[peer].seconds)
+
+    @property
+    def untimed(self) -> set[Peer]:
+        return {peer for peer, timing in self.peers.items() if timing.note}
 
     @property
     def speedup(self) -> float:
@@ -74,29 +78,30 @@ def rows(contests: Sequence[Contest], peaks: Mapping[str, float]) -> list[Result
     return results
 
 
-def _contest(name: str, policy: str, quick: bool) -> Contest:
+def _contest(name: str, policy: str, quick: bool, hopeless: Container[Peer] = ()) -> Contest:
     peers = {}
     with tempfile.TemporaryDirectory(prefix="trainshed-bench-") as folder:
         trainer_timing.save(Path(folder), name, policy)
         ours = trainer_timing.time_trainer(Path(folder), name, quick=quick)
         print(f"  {name} in {policy}: {_shown(ours)}", file=sys.stderr)
-        for peer, timing in trainer_timing.time_peers(Path(folder), name, policy, quick=quick):
+        timings = trainer_timing.time_peers(Path(folder), name, policy, quick=quick, hopeless=hopeless)
+        for peer, timing in timings:
             print(f"    {peer}: {_shown(timing)}", file=sys.stderr)
             peers[peer] = timing
     return Contest(name, policy, ours, peers)
 
 
 def steps(names: Sequence[str], *, quick: bool = False) -> list[Result]:
-    """A quick run leaves out the peers that compile, so it can only show that a target is missed."""
+    """A quick run leaves out the peers that compile, so it can only show a missed target."""
     peak_before = trainer_timing.peak_rates()
     contests = [_contest(name, FLOAT32, quick) for name in names]
-    stock = [name for name in names if name in STOCK_WORKLOADS]
+    stock = [contest for contest in contests if contest.name in STOCK_WORKLOADS]
     skipped = []
     if "avx512_bf16" in trainer_timing.cpu_flags():
-        contests += [_contest(name, BFLOAT16, quick) for name in stock]
+        contests += [_contest(each.name, BFLOAT16, quick, each.untimed) for each in stock]
     else:
         reason = "skipped: this CPU has no bfloat16 instructions"
-        skipped = [Result(_subject(name, BFLOAT16), reason) for name in stock]
+        skipped = [Result(_subject(each.name, BFLOAT16), reason) for each in stock]
 
     # The better of two readings, since other work on the machine can only lower one.
     rates = map(max, peak_before, trainer_timing.peak_rates())

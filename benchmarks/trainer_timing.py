@@ -12,11 +12,11 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.trainer_goals import GOALS, STEPS_PER_EXECUTION
+from benchmarks.trainer_goals import FLOAT32, GOALS, STEPS_PER_EXECUTION
 from tests.e2e.harness import BIN, ROOT, dev
 
 TITLES = {"torch": "PyTorch", "tensorflow": "Keras on TensorFlow", "jax": "Keras on JAX"}
@@ -163,10 +163,14 @@ def time_epochs(command: Sequence[str], fastest: float, start: float, count: int
 
 
 def time_peers(
-    folder: Path, name: str, policy: str, *, quick: bool
+    folder: Path, name: str, policy: str, *, quick: bool, hopeless: Container[Peer] = ()
 ) -> Iterator[tuple[Peer, Timing]]:
+    """`hopeless` has the peers that gave no time in float32, and are not tried again."""
     fastest = math.inf
     for peer in peers(name, quick=quick):
+        if peer in hopeless:
+            yield peer, Timing(note=f"not tried, since it gave no time in {FLOAT32}")
+            continue
         command = _peers_command(peer.framework, folder, name, policy, *peer.options)
         start = TORCH_COMPILE_SECONDS if "torch.compile" in peer.options else START_SECONDS
         epoch = time_epochs(command, fastest, start, 1 if quick else TIMED_EPOCHS)
