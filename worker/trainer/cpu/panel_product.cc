@@ -39,8 +39,10 @@ void MultiplyStrip(const PanelProduct& p, int64_t words, int64_t row, int64_t co
   Floats sums[kRows][kVectors] = {};
   const float* b = p.packed_b + column * words;
   for (int64_t k = 0, at = 0; k < words;) {
-    if (p.upcoming != nullptr) p.upcoming->FetchSome();
-    for (const int64_t end = std::min(k + Upcoming::kStepWords, words); k < end; ++k) {
+    auto [next, pace, steps] =
+        p.upcoming == nullptr ? Upcoming::Stretch{b, 0, words} : p.upcoming->Next(words - k, b);
+    for (k += steps; steps > 0; --steps, next += pace) {
+      __builtin_prefetch(next, 0, 2);
       Floats right[kVectors], left;
 #pragma GCC unroll 4
       for (int j = 0; j < kVectors; ++j) right[j] = L::At(b + j * kLanes);
@@ -174,9 +176,9 @@ Operand PackLeft(Operand a, int64_t rows, int64_t depth, bool bfloat16, float* b
 
 void Multiply(const PanelProduct& product) {
   if (product.upcoming != nullptr) {
-    product.upcoming->SpreadOver(
-        DivideUp(product.rows, kStripRows) * DivideUp(product.columns, PanelWidth()) *
-        DivideUp(DepthWords(product.depth, product.bfloat16), Upcoming::kStepWords));
+    product.upcoming->SpreadOver(DivideUp(product.rows, kStripRows) *
+                                 DivideUp(product.columns, PanelWidth()) *
+                                 DepthWords(product.depth, product.bfloat16));
   }
   if (product.bfloat16) {
     return internal::OnAvx512([product] { MultiplyStrips<16, true>(product); });

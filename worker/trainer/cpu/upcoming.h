@@ -1,10 +1,9 @@
-// Memory that the next product will need. A product fetches it into the second cache a few lines at
-// a time, so that the wait for memory passes while the core multiplies.
+// Memory that the next product will need. A product fetches a few bytes of it into the second cache
+// at each step of its innermost loop, so that the wait for memory passes while the core multiplies.
 #pragma once
 
 #include <algorithm>
 #include <cstdint>
-#include <utility>
 
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/split.h"
@@ -13,45 +12,54 @@ namespace trainshed::trainer::cpu {
 
 class Upcoming {
  public:
-  // A product calls FetchSome once for so many words of a strip's depth.
-  static constexpr int64_t kStepWords = 64;
+  // At step i of `steps`, first + i * pace is fetched.
+  struct Stretch {
+    const float* first;
+    int64_t pace, steps;
+  };
 
   // At most three times. A null block is ignored.
   void Add(Rows<const float> block, int64_t rows, int64_t columns) {
     if (block.data == nullptr) return;
-    if (block.stride <= columns) columns += (std::exchange(rows, 1) - 1) * block.stride;
-    blocks_[count_++] = {block, rows, DivideUp(columns, kLineFloats)};
-    lines_ += rows * DivideUp(columns, kLineFloats);
+    // Rows that nearly touch are one long row.
+    if (block.stride <= columns + kLineFloats) {
+      columns += (rows - 1) * block.stride;
+      rows = 1;
+    }
+    blocks_[count_++] = {block, rows, columns};
+    floats_ += rows * columns;
   }
 
-  // More lines at once than the memory can deliver would stall the product.
-  void SpreadOver(int64_t steps) { at_once_ = std::min(DivideUp(lines_, steps), kStepWords / 2); }
+  // Sets a pace that is a power of two, and no more than memory can keep up with.
+  void SpreadOver(int64_t steps) {
+    while ((steps << pace_bits_) < floats_ && (1 << pace_bits_) < kLineFloats) ++pace_bits_;
+  }
 
-  void FetchSome() {
-    for (int64_t left = at_once_; left > 0 && count_ > 0;) {
-      Pending& block = blocks_[count_ - 1];
-      const int64_t end = std::min(line_ + left, block.row_lines);
-      for (int64_t i = line_; i < end; ++i)
-        __builtin_prefetch(block.rest.data + i * kLineFloats, 0, 2);
-      left -= end - line_;
-      line_ = end;
-      if (end < block.row_lines) return;
-      line_ = 0;
+  // For up to `most` steps. Once all is fetched, it points to `harmless`.
+  Stretch Next(int64_t most, const float* harmless) {
+    if (count_ == 0) return {harmless, 0, most};
+    Pending& block = blocks_[count_ - 1];
+    const int64_t left = ((block.columns - column_ - 1) >> pace_bits_) + 1;
+    const Stretch stretch = {block.rest.data + column_, 1 << pace_bits_, std::min(most, left)};
+    column_ += stretch.steps << pace_bits_;
+    if (left <= most) {
+      column_ = 0;
       block.rest.data += block.rest.stride;
       if (--block.rows == 0) --count_;
     }
+    return stretch;
   }
 
  private:
   struct Pending {
     Rows<const float> rest;
-    int64_t rows, row_lines;
+    int64_t rows, columns;
   };
 
   Pending blocks_[3] = {};
-  int count_ = 0;
-  int64_t lines_ = 0, at_once_ = 0;
-  int64_t line_ = 0;  // The next one, in the last block's first row.
+  int count_ = 0, pace_bits_ = 0;
+  int64_t floats_ = 0;
+  int64_t column_ = 0;  // The next one, in the last block's first row.
 };
 
 }  // namespace trainshed::trainer::cpu

@@ -160,7 +160,7 @@ class Convolver {
         mirrored_(mirrored),
         accumulate_(accumulate),
         tiles_(CutTiles(op)),
-        filters_(Split::Evenly(op.filters, tiles_.count() >= 4 ? 256 : DivideUp(op.filters, 2),
+        filters_(Split::Evenly(op.filters, tiles_.count() >= 4 ? 256 : DivideUp(op.filters, 4),
                                kPanelColumns)),
         inputs_(tiles_.size, op.window.channels),
         sums_(tiles_.size, filters_.size),
@@ -197,7 +197,10 @@ class Convolver {
   static Split CutTiles(const Convolution& op) {
     const int64_t weights = int64_t{op.window.channels} * op.filters;
     const int64_t most = weights <= 64 * 64 ? 24 : weights <= 128 * 128 ? 48 : 96;
-    return Split::Evenly(op.images * Tiling(op.window).per_image(), most, kStripRows);
+    const int64_t tiles = op.images * Tiling(op.window).per_image();
+    // An even number of tasks keeps both of two threads busy to the end.
+    const int64_t pieces = tiles <= 128 && most > 48 ? 1 : RoundUp(DivideUp(tiles, most), 2);
+    return Split::Evenly(tiles, DivideUp(tiles, pieces), 2);
   }
 
   void TransformKernel(const Frame& frame, int thread, Range channels) const {
@@ -241,6 +244,8 @@ class Convolver {
           frame.At(kernel_at_) + point * kernel_stride_ + filters.begin * w.channels;
       Upcoming next;
       if (point + 1 < kPoints) {
+        next.Add({sums + (point + 1) * sums_.point_stride, sums_.row_stride}, tiles.size(),
+                 filters.size());
         next.Add({inputs + inputs_.point_stride, inputs_.row_stride}, tiles.size(), w.channels);
         next.Add({kernel + kernel_stride_, 0}, 1, RightWords(w.channels, filters.size(), false));
       }
