@@ -52,6 +52,19 @@ def told_not_to_train(x):
     return L.Dense(2)(base(x, training=False))
 
 
+def adapted(**options):
+    """A Normalization that notices new weights, as it does when Keras loads them from a file."""
+    layer = L.Normalization(**options)
+    call = layer.call
+
+    def refreshed(inputs):
+        layer.finalize_state()
+        return call(inputs)
+
+    layer.call = refreshed
+    return layer
+
+
 def pooled(x):
     return L.GlobalAveragePooling1D()(x)
 
@@ -65,7 +78,7 @@ def lookalike():
 
 ACTIVATIONS = (
     *("relu", "tanh", "sigmoid", "softmax", "leaky_relu", "relu6", "elu", "selu", "softplus"),
-    *("softsign", "hard_sigmoid", "silu", "gelu", "mish", "hard_silu", "log_softmax"),
+    *("softsign", "hard_sigmoid", "silu", "gelu", "mish", "hard_silu"),
 )
 
 CORE = {
@@ -73,6 +86,7 @@ CORE = {
     for name in ACTIVATIONS
 } | {
     "dense_exponential": stack((4,), lambda: [L.Rescaling(0.3), L.Dense(5, "exponential")]),
+    "dense_log_softmax": lone((4,), lambda: L.Dense(3, "log_softmax")),
     "dense_without_bias": between(SEQUENCE, lambda: L.Dense(4, use_bias=False)),
     "activation_layers": stack(
         (4,),
@@ -93,7 +107,7 @@ CORE = {
     "einsum_dense": stack(
         SEQUENCE,
         lambda: [
-            L.EinsumDense("abc,cde->abde", (None, 2, 4), "tanh", bias_axes="de"),
+            L.EinsumDense("abc,cde->abde", (5, 2, 4), "tanh", bias_axes="de"),
             L.EinsumDense("abcd,cde->abe", (5, 3)),
             L.EinsumDense("...x,xy->...y", 2, bias_axes="y"),
         ],
@@ -124,8 +138,8 @@ CORE = {
     "instance_norm": between(SEQUENCE, lambda: L.GroupNormalization(-1, scale=False)),
     "unit_norm": between(SEQUENCE, lambda: L.UnitNormalization(1)),
     "rms_norm": between(SEQUENCE, lambda: L.RMSNormalization()),
-    "normalization": between(IMAGE, lambda: L.Normalization()),
-    "normalization_inverted": between(IMAGE, lambda: L.Normalization((1, 3), invert=True)),
+    "normalization": between(IMAGE, adapted),
+    "normalization_inverted": between(IMAGE, lambda: adapted(axis=(1, 3), invert=True)),
     "normalization_given": between(IMAGE, lambda: L.Normalization(mean=[1, 2], variance=[4, 9])),
     "normalization_of_all": between(IMAGE, lambda: L.Normalization(None, mean=1.0, variance=4.0)),
     "rescaling_channels": between(IMAGE, lambda: L.Rescaling([0.5, 2.0], [1.0, -1.0])),
@@ -223,6 +237,11 @@ GRAPHS = {
     ),
     "shared_layer": graph([(3,)], reused_later),
     "shared_norm": graph([(3,), (3,)], lambda x, y: twice(L.LayerNormalization(), x, y)),
+    "shared_batch_norm": graph(
+        [(3,), (3,)],
+        lambda x, y: twice(L.BatchNormalization(momentum=0.5), x, y),
+        mixes_examples=True,
+    ),
     "nested_models": graph(
         [(3,), (3,)],
         lambda x, y: keras.Sequential([L.Dense(3), frozen(inner_model()), L.Dense(2)])(

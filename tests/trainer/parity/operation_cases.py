@@ -49,7 +49,7 @@ OPERATORS = {
     "broadcasts_both_ways": of_two(lambda _, a, b: [a * b, a - b], (4, 1, 3), (1, 2, 1)),
     "constants": of_two(
         lambda ops, a, b: [
-            *(a * ramp(3), a + ramp(5, 1), ops.subtract(ramp(1, 5, 3), b), b / [1.0, 2.0, 4.0]),
+            *(a * ramp(3), a + ramp(5, 1), ops.subtract(ramp(1, 5, 3), b), b / ramp(3)),
             *(a + ops.convert_to_tensor(ramp(5, 3)), L.Add()([a, ops.array(ramp(1, 5, 3))])),
         ]
     ),
@@ -66,7 +66,7 @@ OPERATORS = {
             *(getattr(ops, name)(b) for name in ("softplus", "softsign", "selu", "hard_silu")),
             *(ops.gelu(a), ops.gelu(b, approximate=False), ops.leaky_relu(a, 0.3), ops.elu(b)),
             *(ops.softmax(a), ops.softmax(b, axis=1), ops.log_softmax(a, axis=1)),
-            *(keras.activations.relu(a, 0.1, 1.0), keras.activations.mish(b)),
+            keras.activations.relu(a, 0.1, 1.0),
         ]
     ),
     "reductions": of_two(
@@ -141,7 +141,7 @@ CASES = DIFFERENTIATED | {f"ops_{name}": case for name, case in JUMPS.items()}
 REFUSED = {
     "the Cumsum operation": of_two(lambda ops, a, b: [ops.cumsum(a, 1), b]),
     "axis=0 in the Mean operation": of_two(lambda ops, a, b: [a - ops.mean(b, 0, keepdims=True)]),
-    "indexing along the batch": of_two(lambda _, a, b: [a[::-1], b]),
+    "indexing along the batch": of_two(lambda _, a, b: [a[::-1, :], b]),
     "a product along the batch": of_two(lambda ops, a, b: [ops.einsum("bi,cj->bj", a, b)], (3,)),
     "a trainable weight with no gradient": of_two(lambda ops, a, b: [a * ops.stop_gradient(b)]),
     "a narrow integer type": graph([(3,)], lambda x: L.Dense(2)(x - 128), "uint8"),

@@ -367,7 +367,6 @@ constexpr LayerReader kMathReaders[] = {
     {"Mean", ReadMean},
     {"Min", ReadFold<kMinimum>},
     {"Minimum", ReadBinary<kMinimum>},
-    {"Mish", ReadActivate<ActivationKind::kMish>},
     {"Multiply", ReadProduct},
     {"Negative", ReadNegative},
     {"Norm", ReadNorm},

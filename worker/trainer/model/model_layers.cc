@@ -1,7 +1,9 @@
 // Sequential and Functional models, at the top or nested.
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <optional>
+#include <ranges>
 #include <set>
 #include <utility>
 
@@ -93,6 +95,71 @@ Ends EndsOf(Json ends) {
   return result;
 }
 
+struct ListedCall {
+  CallId id;
+  size_t layer = 0;
+  Json node;
+  std::vector<CallId> parents;  // The calls that make its tensors.
+  bool visited = false;
+  int depth = -1;  // How far it is from the outputs.
+};
+
+// The calls that the outputs need, in the order in which Keras runs them. That order shows where
+// attention takes the mask off a tensor that others read, and in a shared BatchNormalization.
+std::vector<ListedCall> InRunningOrder(const std::vector<Json>& layers,
+                                       const std::vector<History>& outputs) {
+  std::map<CallId, ListedCall> calls;
+  for (size_t i = 0; i < layers.size(); ++i) {
+    int64_t index = 0;
+    for (const Json& node : layers[i]["inbound_nodes"].items()) {
+      ListedCall call{{layers[i]["name"].text(), index++}, i, node};
+      for (const Json& leaf : LeavesOf(node)) {
+        if (IsTensor(leaf)) call.parents.push_back(HistoryOf(leaf["config"]["keras_history"]).call);
+      }
+      calls[call.id] = call;
+    }
+  }
+
+  std::vector<ListedCall*> parents_first;
+  std::vector<std::pair<ListedCall*, size_t>> path;  // Each with the next parent to visit.
+  const auto visit = [&](CallId id) {
+    const auto found = calls.find(id);
+    if (found != calls.end() && !std::exchange(found->second.visited, true)) {
+      path.emplace_back(&found->second, 0);
+    }
+  };
+  for (const History& output : outputs) {
+    for (visit(output.call); !path.empty();) {
+      if (auto& [call, next] = path.back(); next < call->parents.size()) {
+        visit(call->parents[next++]);
+      } else {
+        parents_first.push_back(call);
+        path.pop_back();
+      }
+    }
+  }
+
+  std::vector<const ListedCall*> met;
+  const auto deepen = [&](ListedCall& call, int depth) {
+    if (call.depth < 0) met.push_back(&call);
+    call.depth = std::max(call.depth, depth);
+  };
+  std::vector<int> layer_depths(layers.size());
+  for (ListedCall* call : std::views::reverse(parents_first)) {
+    deepen(*call, layer_depths[call->layer]);
+    layer_depths[call->layer] = call->depth;
+    for (const CallId& id : call->parents) {
+      if (const auto parent = calls.find(id); parent != calls.end()) {
+        deepen(parent->second, call->depth + 1);
+      }
+    }
+  }
+  std::ranges::stable_sort(met, std::greater(), &ListedCall::depth);
+  std::vector<ListedCall> ordered(met.size());
+  std::ranges::transform(met, ordered.begin(), [](const ListedCall* call) { return *call; });
+  return ordered;
+}
+
 // Keras passes masks from layer to layer unseen, and a Functional model's config also spells out
 // how most are computed, as operations. A mask that is spelled out replaces the unseen one.
 class FunctionalReader {
@@ -106,62 +173,29 @@ class FunctionalReader {
     for (size_t i = 0; i < inputs.size(); ++i) {
       results_[HistoryOf(inputs[i]).call] = {model_.inputs()[i]};
     }
-    ReadCalls();
 
     std::set<std::string_view> nested;
     for (const Json& layer : layers_) {
       if (layer["class_name"].text() == "Functional") nested.insert(layer["name"].text());
     }
-    std::vector<Value> outputs;
+    std::vector<History> ends;
     for (const Json& output : LeavesOf(model_.Get("output_layers"))) {
-      History history = HistoryOf(output);
+      History& history = ends.emplace_back(HistoryOf(output));
       // Here alone, Keras counts the making of a Functional model as its first call.
       if (nested.contains(history.call.first) && history.call.second > 0) --history.call.second;
-      outputs.push_back(ValueOf(history));
     }
-    if (outputs.empty()) model_.Invalid("has no output");
+    if (ends.empty()) model_.Invalid("has no output");
+
+    const std::vector<Place> places = PlacesOf(model_.place(), layers_);
+    for (const ListedCall& call : InRunningOrder(layers_, ends)) {
+      if (model_.ok()) results_[call.id] = Call(layers_[call.layer], places[call.layer], call.node);
+    }
+    std::vector<Value> outputs(ends.size());
+    std::ranges::transform(ends, outputs.begin(), [this](History end) { return ValueOf(end); });
     return model_.SetOutputs(outputs);
   }
 
  private:
-  struct Pending {
-    size_t layer;
-    CallId id;
-    Json node;
-    int missing = 0;  // How many of the tensors that it takes are yet to be computed.
-  };
-
-  // The layers are listed in order, but a shared one may be called again after later ones.
-  void ReadCalls() {
-    std::vector<Pending> calls;
-    std::multimap<CallId, size_t> readers;
-    std::set<size_t> ready;
-    for (size_t i = 0; i < layers_.size(); ++i) {
-      int64_t index = 0;
-      for (const Json& node : layers_[i]["inbound_nodes"].items()) {
-        Pending call{i, {layers_[i]["name"].text(), index++}, node};
-        for (const Json& leaf : LeavesOf(node)) {
-          const CallId needed = HistoryOf(leaf["config"]["keras_history"]).call;
-          if (!IsTensor(leaf) || results_.contains(needed)) continue;
-          readers.emplace(needed, calls.size());
-          ++call.missing;
-        }
-        if (call.missing == 0) ready.insert(calls.size());
-        calls.push_back(call);
-      }
-    }
-    const std::vector<Place> places = PlacesOf(model_.place(), layers_);
-    size_t done = 0;
-    for (; !ready.empty() && model_.ok(); ++done) {
-      const Pending& call = calls[ready.extract(ready.begin()).value()];
-      results_[call.id] = Call(layers_[call.layer], places[call.layer], call.node);
-      while (const auto reader = readers.extract(call.id)) {
-        if (--calls[reader.mapped()].missing == 0) ready.insert(reader.mapped());
-      }
-    }
-    if (done < calls.size()) model_.Invalid("has layers that are not connected");
-  }
-
   Value ValueOf(History history) {
     const std::vector<Value>& outputs = results_[history.call];
     if (history.output < 0 || history.output >= std::ssize(outputs)) {
