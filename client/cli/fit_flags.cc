@@ -6,6 +6,7 @@
 #include <array>
 
 #include "absl/strings/str_cat.h"
+#include "base/array_names.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/trainer_protocol.h"
@@ -18,14 +19,20 @@ using enum FitFlag::Kind;
 constexpr size_t kLongestModelName = 40;
 
 constexpr auto kFitFlags = std::to_array<FitFlag>({
-    {"--x", "ARRAY", "The inputs: FILE.npy, FILE.npz or FILE.npz:KEY (once for each)", kArray},
-    {"--y", "ARRAY", "The targets", kArray},
+    {"--x", "ARRAY", "The inputs: [NAME=]FILE.npy, FILE.npz or FILE.npz:KEY (once for each)",
+     kArray},
+    {"--y", "ARRAY", "The targets (once for each output)", kArray},
+    {"--sample-weight", "ARRAY", "Weights of examples or steps (once, or once for each output)",
+     kArray},
+    {"--class-weight", "LIST", "Weights of classes in training, such as 0:1,1:4.5"},
     {"--epochs", "N", "The epoch to stop after (default 1)"},
     {"--initial-epoch", "N", "Epochs that are done already"},
     {"--batch-size", "N", "Examples for each update (default 32)"},
     {"--validation-split", "F", "Validate on this fraction, taken from the end"},
     {"--validation-x", "ARRAY", "Inputs to validate on instead", kArray},
     {"--validation-y", "ARRAY", "Their targets", kArray},
+    {"--validation-sample-weight", "ARRAY", "Their weights", kArray},
+    {"--keras-backend", "NAME", "The one to follow where they differ: tensorflow, jax or torch"},
     {"--no-shuffle", "", "Keep the examples in order"},
     {"--seed", "N", "Fixes the order and all random layers"},
     {"--output", "FILE", "Where to save the trained model (default: among the job's results)",
@@ -52,6 +59,11 @@ std::string PlaceInput(const std::string& word, FitRequest& request) {
     name = absl::StrCat(twin, "-", file.filename().native());
   }
   return absl::StrCat(kTrainerInputPrefix, name, key ? ":" + *key : "");
+}
+
+std::string PlaceArray(const std::string& word, FitRequest& request) {
+  const auto [name, path] = SplitArrayName(word);
+  return absl::StrCat(name ? *name + "=" : "", PlaceInput(path, request));
 }
 
 // So that a slip is found now, and not after hours of training.
@@ -92,7 +104,7 @@ absl::StatusOr<FitRequest> MakeFitRequest(const std::string& model,
       spec.add_command(flag->name);
     } else {
       spec.add_command(
-          absl::StrCat(flag->name, "=", flag->kind == kArray ? PlaceInput(value, request) : value));
+          absl::StrCat(flag->name, "=", flag->kind == kArray ? PlaceArray(value, request) : value));
     }
   }
   spec.add_command("--");

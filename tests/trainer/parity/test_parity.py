@@ -144,6 +144,9 @@ def test_training_matches_keras_and_finite_differences(reference, trainer, name)
         repeated = trainer(request, device=device, repeat_everything=True)
         assert repeated == whole, "recomputation gave other bits"
 
+        unplanned = trainer(request, device=device, plan_only_largest=True)
+        assert unplanned == whole, "a batch of a size that was not planned gave other bits"
+
         if not whole["splits"]:
             continue
         split = trainer(request, device=device, micro_batch=4)

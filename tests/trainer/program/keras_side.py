@@ -25,6 +25,29 @@ def save_arrays(folder, x, y):
     np.save(folder / "y.npy", y)
 
 
+def build_forked():
+    """Dictionaries of inputs and outputs, metrics with counts, and a schedule."""
+    import keras
+    from keras import layers
+
+    inputs = {"steps": keras.Input((4, 3), name="steps"), "extra": keras.Input((1,), name="extra")}
+    joined = layers.Concatenate()([layers.Flatten()(inputs["steps"]), inputs["extra"]])
+    hidden = layers.Dense(8, "tanh", kernel_regularizer="l2")(joined)
+    outputs = {
+        "kind": layers.Dense(3, "softmax")(hidden),
+        "bit": layers.Dense(1, "sigmoid")(hidden),
+    }
+    model = keras.Model(inputs, outputs)
+    model.compile(
+        keras.optimizers.Nadam(keras.optimizers.schedules.CosineDecay(0.02, 12)),
+        {"kind": "sparse_categorical_crossentropy", "bit": "binary_crossentropy"},
+        loss_weights={"kind": 1.0, "bit": 0.5},
+        metrics={"bit": ["auc", "recall"]},
+        weighted_metrics={"kind": ["accuracy"]},
+    )
+    return model
+
+
 def build(name):
     import keras
     from keras import layers
@@ -32,11 +55,17 @@ def build(name):
     keras.utils.set_random_seed(0)
     if name in WORKLOADS:
         return WORKLOADS[name].build()
+    if name == "forked":
+        return build_forked()
     middle = {
+        "penalized": lambda: [layers.Dense(4, activity_regularizer="l2")],
+        "normalized": lambda: [layers.Normalization()],
         "classifier": list,
         "random": lambda: [layers.Dropout(0.3), layers.BatchNormalization()],
         "wide": lambda: [layers.Dense(4096, "relu"), layers.BatchNormalization()],
-        "unsupported": lambda: [layers.GroupNormalization(2, name="odd_one")],
+        "unsupported": lambda: [
+            layers.GroupNormalization(2, gamma_constraint="non_neg", name="odd_one")
+        ],
     }[name]()
     start = [keras.Input((4, 3)), layers.Flatten(), layers.Dense(8, "tanh")]
     model = keras.Sequential([*start, *middle, layers.Dense(3, "softmax")])

@@ -61,8 +61,6 @@ enum class ScoreKind : int32_t {
   kCrossentropy,
   kAccuracy,
   kTopK,
-  kSparseCrossentropy,       // Until Fusion reads ScoredTensors().
-  kCategoricalCrossentropy,  // Until Fusion reads ScoredTensors().
 };
 
 // How one row is scored.

@@ -78,6 +78,13 @@ absl::Status Engine::Prepare(ProgramKey key) {
   return absl::OkStatus();
 }
 
+std::optional<std::string> Engine::PrecisionNote() const {
+  if (backend_->HasBfloat16() || std::ranges::none_of(model_.nodes, &Node::bfloat16)) {
+    return std::nullopt;
+  }
+  return "this device has no bfloat16 arithmetic, so the mixed_bfloat16 layers train in float32";
+}
+
 float Engine::learning_rate() const {
   return model_.optimizer.schedule ? model_.optimizer.schedule(iteration_) : learning_rate_;
 }

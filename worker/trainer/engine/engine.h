@@ -4,7 +4,9 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
+#include <string>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
@@ -35,6 +37,9 @@ class Engine {
 
   const Model& model() const { return model_; }
   const Plan& plan() const { return plan_; }
+
+  // What the user should be told if the model asks for bfloat16, and the device has none.
+  std::optional<std::string> PrecisionNote() const;
 
   // A run of a variable's elements in row-major order, so that a large one can pass in pieces.
   absl::Status WriteVariable(VariableId variable, int64_t first, std::span<const float> values);

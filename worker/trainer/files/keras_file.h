@@ -40,6 +40,8 @@ class KerasFile {
   const std::string& name() const { return name_; }
   // The text of config.json.
   const std::string& config() const { return config_; }
+  // The text of metadata.json, which may be empty.
+  const std::string& metadata() const { return metadata_; }
   // What Save was given. Empty in a file that Keras wrote.
   absl::StatusOr<std::string> ReadNote() const;
   uint32_t weights_checksum() const { return weights_member_.checksum; }

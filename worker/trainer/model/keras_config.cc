@@ -95,7 +95,6 @@ absl::StatusOr<Model> ReadKerasConfig(std::string_view json, const DataShapes& d
   Graph graph;
   ASSIGN_OR_RETURN(const std::vector<Value> outputs, ReadLayers(config, data, graph));
   RETURN_IF_ERROR(ReadCompileConfig(config, outputs, data, use, graph));
-  graph.model.output = graph.model.losses[0].prediction;  // Until Fusion reads ScoredTensors().
   FuseNormalization(graph.model, graph.model.ScoredTensors());
   return std::move(graph.model);
 }

@@ -42,8 +42,6 @@ struct Confusion {
 struct Measure {
   std::string name;  // Its key in Keras's history. Empty for a model's only loss.
   ScoreRule rule;
-  ScoreKind kind = {};                 // Until Fusion reads ScoredTensors().
-  bool from_logits = true;             // Until Fusion reads ScoredTensors().
   std::optional<Confusion> confusion;  // Takes the place of `rule`.
 
   // The output, or the logits behind it, as [rows, columns] for each example.

@@ -81,8 +81,6 @@ struct Model {
   std::vector<Measure> metrics;
   std::vector<ActivityPenalty> activity_penalties;
   Optimizer optimizer;
-  TensorId output = kAbsent;  // Until Fusion reads ScoredTensors().
-  Measure loss;               // Until Fusion reads ScoredTensors().
 
   // The inputs, the targets and the sample weights.
   std::vector<const Feed*> feeds() const;

@@ -42,9 +42,11 @@ absl::Status ScoredOutput::AddTarget(const std::optional<Shape>& given, Json los
   if (shape_.empty()) return Unsupported("an output with no axis");
   const int64_t columns = shape_.back();
   labels_ = given && columns > 1 && !SettleShape(shape_, *given);
+  bool elementwise = false;
   if (!loss.null()) {
     ASSIGN_OR_RETURN(const Measure measure, ReadLoss(loss, {columns, labels_}));
     labels_ = measure.rule.labels;
+    elementwise = measure.rule.kind <= ScoreKind::kSquaredHinge;
     ignored_label_ = measure.ignored_label;
   }
   Feed feed{.name = name_,
@@ -57,10 +59,11 @@ absl::Status ScoredOutput::AddTarget(const std::optional<Shape>& given, Json los
                      labels_ ? "class numbers" : "targets", " of shape ", FormatShape(feed.shape),
                      " for each example, but they have shape ", FormatShape(*given));
     // Keras repeats one number across a row.
-    const bool repeats = !labels_ && SettleShape(RowsOf(shape_), *given) && !loss.null() &&
-                         ReadLoss(loss, {columns, false})->rule.kind < ScoreKind::kHinge;
+    const bool repeats =
+        !labels_ && given->size() == shape_.size() && given->back() == 1 && elementwise;
     return repeats ? absl::UnimplementedError(problem) : absl::InvalidArgumentError(problem);
   }
+  label_axis_ = labels_ && given && given->size() == shape_.size();
   squeezed_ = !labels_ && given && !given->empty() && given->size() < shape_.size() &&
               value_.mask == kAbsent;
   if (squeezed_) shape_.pop_back();
@@ -123,8 +126,7 @@ absl::StatusOr<Measure> ScoredOutput::Metric(Json given, bool weighted) const {
   if (rule.labels && !labels_ && rule.kind == ScoreKind::kAccuracy && columns == 1) {
     // The only class is 0, which no threshold is above.
     rule = {.kind = ScoreKind::kBinaryAccuracy, .parameter = INFINITY};
-  } else if (labels_ && shape_.size() == 1 && !metric.confusion &&
-             rule.kind <= ScoreKind::kLogCosh) {
+  } else if (label_axis_ && !metric.confusion && rule.kind <= ScoreKind::kLogCosh) {
     rule.labels = true;  // Keras compares every column with the label.
   }
   const bool strays = ignored_label_ && (*ignored_label_ < 0 || *ignored_label_ >= columns);

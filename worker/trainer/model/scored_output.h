@@ -44,6 +44,7 @@ class ScoredOutput {
   Shape shape_;
   bool squeezed_ = false;
   bool labels_ = false;
+  bool label_axis_ = false;  // The labels have a last axis of 1.
   std::optional<int32_t> ignored_label_;
   int target_ = kAbsent, weights_ = kAbsent;
   int64_t rows_per_weight_ = 1;

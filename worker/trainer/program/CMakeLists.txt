@@ -1,6 +1,6 @@
 # Everything of the program but main(), the backends and sizing, so that tests can link it.
 trainshed_library(trainer_program
-  SOURCES checkpoint.cc data_files.cc failure.cc progress.cc run_state.cc settings.cc task.cc
+  SOURCES checkpoint.cc data_files.cc failure.cc keras_releases.cc progress.cc run_state.cc settings.cc task.cc
           training_loop.cc
   DEPS trainer_data trainer_engine nlohmann_json::nlohmann_json)
 

@@ -11,6 +11,7 @@
 #include "worker/trainer/files/errors.h"
 #include "worker/trainer/program/data_files.h"
 #include "worker/trainer/program/failure.h"
+#include "worker/trainer/program/keras_releases.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -57,6 +58,7 @@ absl::Status LoadModel(Task& task, const Settings& settings, const DataShapes& s
     return {model.status().code(), absl::StrCat(task.file.name(), ": ", model.status().message())};
   }
   task.model = *std::move(model);
+  RETURN_IF_ERROR(CheckKerasRelease(task.file, task.model));
   for (const Variable& variable : task.model.variables) {
     task.variables.push_back({variable.path, variable.shape});
   }
@@ -129,6 +131,7 @@ absl::StatusOr<Task> OpenModel(const Settings& settings, const DataShapes& shape
 absl::StatusOr<Task> OpenTask(const Settings& settings) {
   ASSIGN_OR_RETURN(KerasFile file, KerasFile::Open(settings.model.path, settings.model.name));
   Task task{.file = std::move(file)};
+  RETURN_IF_ERROR(CheckFileIsComplete(task.file));
   ASSIGN_OR_RETURN(DataFiles data, OpenDataFiles(settings, task.file.config()));
   task.training_arrays = std::move(data.training);
   task.validation_arrays = std::move(data.validation);

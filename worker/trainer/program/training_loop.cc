@@ -50,6 +50,7 @@ TrainingLoop::TrainingLoop(const Task* task, const Settings* settings, Engine* e
       next_inspection_(MonotonicNow() + kInspectionInterval) {}
 
 absl::Status TrainingLoop::Run() {
+  if (const std::optional<std::string> note = engine_.PrecisionNote()) Say(*note);
   while (state_.position.epoch < settings_.epochs) {
     progress_.BeginEpoch(state_.position.epoch);
     RETURN_IF_ERROR(Train());

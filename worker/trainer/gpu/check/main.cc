@@ -38,7 +38,8 @@ absl::Status Parity(Vendor vendor, int rounds) {
                      CheckParity(*MakeBackend(vendor, limits), *MakeCpuBackend(), thoroughness));
     trials += more;
   }
-  std::printf("%d trials matched the CPU on: %s\n", trials, plugin.identity().name);
+  std::printf("%d trials matched the CPU on: %s%s\n", trials, plugin.identity().name,
+              plugin.identity().has_bfloat16 ? "" : ", which has no bfloat16");
   return absl::OkStatus();
 }
 

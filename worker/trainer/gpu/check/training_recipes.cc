@@ -121,7 +121,7 @@ void Outcomes(Trial& t) {
                    .even = t.Variant(2) == 0,
                    .by_column = t.Coin(),
                    .from_logits = t.Coin()};
-  op.rows = op.rows_per_weight * t.Length(300);
+  op.rows = op.rows_per_weight * (t.Coin() ? t.Length(300) : 4100);
   op.buckets = op.even ? 7 : 2;
   // Few levels, so that the backends' sigmoids cannot round into different buckets.
   const int64_t count = op.rows * op.columns;

@@ -83,40 +83,43 @@ struct ScoreKernel {
   }
 };
 
-// A task for each bucket of each column that is counted apart, since there are no atomics.
+// There are no atomics, so each of the op's tallies has tasks of its own: one for each run of the
+// elements that may fall in its bucket.
 struct CountOutcomesKernel {
-  int64_t tasks;
+  int64_t tasks, runs;
   CountOutcomes op;
   const float *prediction, *target, *weights;
-  Tally* tallies;
+  Tally* tallies;  // [tasks / runs, runs], each row as for AddTaskTally.
 
   TRAINSHED_DEVICE void operator()(const Block& block, int64_t task) const {
-    const auto [own_column, bucket] = Split(task, op.buckets);
-    const int64_t columns = op.by_column ? 1 : op.columns;
+    const auto [tally, run] = Split(task, runs);
+    const auto [own_column, bucket] = Split(tally, op.buckets);
+    const int64_t columns = op.by_column ? 1 : op.columns, count = op.rows * columns;
+    const int64_t length = PiecesOf(count, runs), end = Least(count, (run + 1) * length);
     TallySum total;
-    for (int64_t i = block.thread(); i < op.rows * columns; i += kBlockThreads) {
+    for (int64_t i = run * length + block.thread(); i < end; i += kBlockThreads) {
       const auto [row, column] = Split(i, columns);
       if (BucketOf(op, prediction + row * op.columns, own_column + column) != bucket) continue;
       const double weight = weights == nullptr ? 1 : weights[row / op.rows_per_weight];
       total =
           total + Tally{target[row * op.columns + own_column + column] != 0 ? weight : 0, weight};
     }
-    AddTaskTally(block, 0, 1, total, tallies + task);
+    AddTaskTally(block, run, runs, total, tallies + tally * runs);
   }
 };
 
+// Adds each row of `parts`, which is [tasks, part_count], to its tally.
 struct AddTalliesKernel {
-  int64_t tasks, part_count;  // There is one task.
+  int64_t tasks, part_count;
   const Tally* parts;
-  Tally* tally;
+  Tally* tallies;
 
-  TRAINSHED_DEVICE void operator()(const Block& block, int64_t /*task*/) const {
+  TRAINSHED_DEVICE void operator()(const Block& block, int64_t task) const {
     TallySum total;
     for (int64_t part = block.thread(); part < part_count; part += kBlockThreads) {
-      total = total + parts[part];
+      total = total + parts[task * part_count + part];
     }
-    total = block.Sum(Teams{.size = kBlockThreads}, total);
-    if (block.thread() == 0) *tally = total + *tally;
+    AddTaskTally(block, 0, 1, total, tallies + task);
   }
 };
 

@@ -28,9 +28,15 @@ void Lower(const Score& op, Steps& steps) {
 }
 
 void Lower(const CountOutcomes& op, Steps& steps) {
-  steps.Launch(CountOutcomesKernel{op.buckets * (op.by_column ? op.columns : 1), op,
-                                   steps.At(op.prediction), steps.At(op.target),
-                                   steps.At(op.weights), steps.At<Tally>(op.tallies)});
+  constexpr int64_t kShortestRun = 4096;
+  const int64_t count = op.buckets * (op.by_column ? op.columns : 1);
+  const int64_t runs = Least(PiecesOf(op.rows * (op.by_column ? 1 : op.columns), kShortestRun),
+                             PiecesOf(4 * kBusyBlocks, count));
+  auto* tallies = steps.At<Tally>(op.tallies);
+  Tally* parts = runs > 1 ? steps.Scratch<Tally>(count * runs) : tallies;
+  steps.Launch(CountOutcomesKernel{count * runs, runs, op, steps.At(op.prediction),
+                                   steps.At(op.target), steps.At(op.weights), parts});
+  if (runs > 1) steps.Launch(AddTalliesKernel{count, runs, parts, tallies});
 }
 
 void Lower(const Penalize& op, Steps& steps) {
