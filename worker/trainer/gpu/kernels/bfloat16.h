@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
 #include "worker/trainer/gpu/kernels/block.h"
 
@@ -18,7 +17,7 @@ TRAINSHED_HOST_DEVICE inline int64_t RoundedPitch(int64_t columns) {
 // To the nearest, with ties to even. It needs no instruction that an older GPU lacks.
 TRAINSHED_DEVICE inline uint16_t ToBfloat16(float value) {
   uint32_t bits = 0;
-  std::memcpy(&bits, &value, sizeof bits);
+  __builtin_memcpy(&bits, &value, sizeof bits);
   // The carry could turn a NaN into a number.
   if (__builtin_isnan(value)) return 0x7fc0;
   return static_cast<uint16_t>((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
