@@ -102,12 +102,12 @@ def every_transposed_window(padding):
             for window in (1, 2, 3, 4)
             for stride in (1, 2, 3)
             for extra in (None, *range(stride))
-            # TensorFlow refuses an output that the convolution would not turn back into the input.
-            if padding == "valid" or extra is None or window % 2 + extra > 0
         ]
         return L.Concatenate(axis=1)(outputs)
 
-    return graph([(3, 2)], wire, optimizer=lambda: optimizers.SGD(1.0))
+    # TensorFlow refuses an output that the convolution would not turn back into the input.
+    backend = "jax" if padding == "same" else "tensorflow"
+    return graph([(3, 2)], wire, optimizer=lambda: optimizers.SGD(1.0), backend=backend)
 
 
 TRANSPOSED = {
@@ -182,7 +182,10 @@ def read_twice(x):
 def normalized_and_kept(x):
     """What comes before the activation is read again, so the two cannot be fused."""
     y = normalized(x, 3)
-    return L.Concatenate()([L.ReLU()(y), y, L.ReLU()(L.Add()([y, y]))])
+    z = normalized(x, 3, 1)
+    both = L.Concatenate()([L.ReLU()(y), y, L.ReLU()(L.Add()([z, z]))])
+    # The rounding of a larger loss would drown its finite differences.
+    return L.Rescaling(0.4)(both)
 
 
 def u_net(x):
@@ -278,6 +281,17 @@ LARGE = {
             *(L.Dense(65), L.Conv2DTranspose(64, 3, 1, "same", activation="tanh")),
             *(L.Conv2DTranspose(33, 2, 2), L.Conv2DTranspose(3, 4, 2, "same")),
         ],
+    ),
+    # Keras rounds every array, and not only the operands of products.
+    "large_convolutions_in_bfloat16": large(
+        (6, 7, 9),
+        lambda: [
+            *(L.Conv2D(65, 3, 1, "same", activation="tanh"), L.SeparableConv2D(66, 3, 1, "same")),
+            *(L.Conv2D(130, 2, groups=2, activation="tanh"), L.Conv2DTranspose(17, 2, 2)),
+        ],
+        policy="mixed_bfloat16",
+        backend="jax",
+        tolerance={"rtol": 5e-3, "atol": 3e-4},
     ),
     "large_bottleneck": block(
         lambda x: bottleneck(x, 65, 2, projected=True, activation="swish"), (13, 11, 17)
