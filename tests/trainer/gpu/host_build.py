@@ -27,10 +27,11 @@ def variables(folder):
     }
 
 
-def prepare(folder, name, examples):
+def prepare(folder, name, examples, policy="float32"):
     """Leaves FILES in the folder."""
+    config = (CONFIGS / f"{name}.json").read_text()
     with zipfile.ZipFile(folder / "empty.keras", "w") as archive:
-        archive.write(CONFIGS / f"{name}.json", "config.json")
+        archive.writestr("config.json", config.replace('"name":"float32"', f'"name":"{policy}"'))
         archive.writestr("model.weights.h5", "")
     randomize = [BIN / "trainshed-trainer-check", "randomize", "empty.keras", "model.keras"]
     subprocess.run(randomize, cwd=folder, check=True)

@@ -135,6 +135,13 @@ def test_the_gpu_checks_points_run(rig):
 
 
 @pytest.mark.full
+def test_the_gpu_check_tries_the_other_layers_and_bfloat16(rig):
+    differences = (point(rig).split()[5] for point in (trainer.layers, trainer.bfloat16))
+    in_float32, in_bfloat16 = map(float, differences)
+    assert 10 * in_float32 < in_bfloat16
+
+
+@pytest.mark.full
 def test_the_gpu_checks_points_can_fail(rig, gpus, monkeypatch):
     monkeypatch.setattr(trainer, "_MODELS", {"tiny_mlp": (1, 1000)})
     trainer.models(rig)

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.models import WORKLOADS
 from harness import BIN, ROOT, TIMEOUT, dev
-from host_build import CONFIGS, assert_same_training, history, prepare, train
+from host_build import CONFIGS, assert_same_training, history, prepare, train, weights
 
 REAL_PLUGINS = ROOT / "build/release/lib/trainshed"
 
@@ -21,6 +21,19 @@ def test_each_founding_model_trains_as_on_the_cpu(tmp_path, name):
     for device in ("cpu", "cuda"):
         train(tmp_path, device, "--batch-size=2", "--epochs=2")
     assert_same_training(tmp_path, "cuda", "cpu")
+
+
+def test_a_gpu_without_bfloat16_trains_in_float32_and_says_so(tmp_path):
+    flags = ("--batch-size=2", "--epochs=2")
+    prepare(tmp_path, "augmented_cnn", 4)
+    train(tmp_path, "hip", *flags)
+    prepare(tmp_path, "augmented_cnn", 4, policy="mixed_bfloat16")
+    assert "float32" in train(tmp_path, "cuda", *flags, HOST_GPU_FAIL="Generation:7")
+    assert (weights(tmp_path / "cuda.keras") == weights(tmp_path / "hip.keras")).all()
+
+    # The stand-in now has another generation under the same name, so it needs another check.
+    assert "float32" not in train(tmp_path, "cuda", *flags, XDG_CACHE_HOME=str(tmp_path / "newer"))
+    assert (weights(tmp_path / "cuda.keras") != weights(tmp_path / "hip.keras")).any()
 
 
 def test_a_small_gpu_budget_splits_the_batch_and_changes_nothing(tmp_path):

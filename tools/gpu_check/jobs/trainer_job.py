@@ -19,8 +19,15 @@ _EPOCHS = 4
 
 def make_data(name: str, examples: str) -> None:
     numpy = importlib.import_module("numpy")
-    workload = importlib.import_module("benchmarks.models").WORKLOADS[name]
-    for letter, array in zip("xy", workload.examples(int(examples)), strict=True):
+    count, random = int(examples), numpy.random.default_rng(0)
+    if name == "picture_layers":
+        arrays = random.standard_normal((count, 16, 16, 3)), random.integers(4, size=count)
+    elif name == "sequence_layers":
+        # Some tokens are 0, which the model masks.
+        arrays = random.integers(20, size=(count, 64)), random.integers(4, size=count)
+    else:
+        arrays = importlib.import_module("benchmarks.models").WORKLOADS[name].examples(count)
+    for letter, array in zip("xy", arrays, strict=True):
         numpy.save(f"{name}-{letter}.npy", array)
 
 

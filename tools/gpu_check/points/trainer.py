@@ -6,6 +6,7 @@ import math
 import statistics
 import subprocess
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,10 @@ _ROUNDS = 32
 _EPOCHS = 4
 # Rounding differences grow as training goes on, so this is for a few steps alone.
 _LOSS_TOLERANCE = 1e-3
+# bfloat16 keeps 8 bits of each operand, and the backends do not round the same products.
+_BFLOAT16_TOLERANCE = 2e-2
+# Small models of the layers that those below lack.
+_LAYER_MODELS = ("picture_layers", "sequence_layers")
 # The batch size, and the steps in an epoch.
 _MODELS = {
     "augmented_cnn": (128, 100),
@@ -61,23 +66,30 @@ def _on_gpu(rig: Rig) -> list[str]:
     return [f"--device={rig.kind}"]
 
 
-def _make_model(rig: Rig, name: str) -> None:
+def _make_model(rig: Rig, name: str, policy: str) -> None:
+    def with_policy(entry: Json) -> Json:
+        is_policy = entry.get("class_name") == "DTypePolicy"
+        return entry | {"config": {"name": policy}} if is_policy else entry
+
+    config = json.loads((_PACKAGE / f"models/{name}.json").read_text(), object_hook=with_policy)
     with zipfile.ZipFile(rig.server.folder / "empty.keras", "w") as archive:
-        archive.write(_PACKAGE / f"models/{name}.json", "config.json")
+        archive.writestr("config.json", json.dumps(config))
         archive.writestr("model.weights.h5", "")
     checker = rig.server.programs / _CHECKER
-    _output(rig, "--device=cpu", "--", checker, "randomize", "empty.keras", f"{name}.keras")
+    model = f"{name}-{policy}.keras"
+    _output(rig, "--device=cpu", "--", checker, "randomize", "empty.keras", model)
 
 
 def _in_use(device: Json) -> int:
     return int(device["used_bytes"] + device["others_bytes"])
 
 
-def _fit(rig: Rig, name: str, *flags: str) -> Fit:
+def _fit(rig: Rig, name: str, *flags: str, policy: str = "float32") -> Fit:
     server = rig.server
-    if not (server.folder / f"{name}.keras").exists():
-        _make_model(rig, name)
-    command = [str(server.programs / "trainshed"), "fit", f"{name}.keras", f"--x={name}-x.npy"]
+    model = f"{name}-{policy}.keras"
+    if not (server.folder / model).exists():
+        _make_model(rig, name, policy)
+    command = [str(server.programs / "trainshed"), "fit", model, f"--x={name}-x.npy"]
     command += [f"--y={name}-y.npy", "--seed=1", "--retries=0", "--quiet", *flags]
     command += ["--history=history.json", "--output=trained.keras"]
     before = _in_use(rig.device())
@@ -127,20 +139,40 @@ def parity(rig: Rig) -> str:
     return _output(rig, *_on_gpu(rig), "--", checker, "parity", rig.kind, _ROUNDS)
 
 
-def models(rig: Rig) -> str:
-    """Five real models have the same loss as on the CPU, over their first steps."""
+def _compare_losses(rig: Rig, names: Iterable[str], policy: str, tolerance: float) -> float:
+    """The greatest relative difference from the CPU's loss, which is always in float32."""
     flags = _on_gpu(rig)
     worst = 0.0
-    for name in _MODELS:
+    for name in names:
         _make_data(rig, name, 5)
         on_gpu, on_cpu = (
-            _fit(rig, name, *device, "--batch-size=3", "--epochs=2").history["history"]["loss"]
-            for device in (flags, ["--device=cpu"])
+            _fit(rig, name, *device, "--batch-size=3", "--epochs=2", policy=its_policy).history[
+                "history"
+            ]["loss"]
+            for device, its_policy in ((flags, policy), (["--device=cpu"], "float32"))
         )
         for found, wanted in zip(on_gpu, on_cpu, strict=True):
-            close = math.isclose(found, wanted, rel_tol=_LOSS_TOLERANCE)
+            close = math.isclose(found, wanted, rel_tol=tolerance)
             require(close, f"the losses of {name} are {on_gpu}, and on the CPU {on_cpu}")
             worst = max(worst, abs(found / wanted - 1))
+    return worst
+
+
+def models(rig: Rig) -> str:
+    """Five real models have the same loss as on the CPU, over their first steps."""
+    worst = _compare_losses(rig, _MODELS, "float32", _LOSS_TOLERANCE)
+    return f"they differ by at most {worst:.1e} of it"
+
+
+def layers(rig: Rig) -> str:
+    """Models of every kind of convolution, and of attention, have the same loss as on the CPU."""
+    worst = _compare_losses(rig, _LAYER_MODELS, "float32", _LOSS_TOLERANCE)
+    return f"they differ by at most {worst:.1e} of it"
+
+
+def bfloat16(rig: Rig) -> str:
+    """Under mixed_bfloat16 they have nearly the loss that the CPU has in float32."""
+    worst = _compare_losses(rig, _LAYER_MODELS, "mixed_bfloat16", _BFLOAT16_TOLERANCE)
     return f"they differ by at most {worst:.1e} of it"
 
 
@@ -177,4 +209,4 @@ def speed(rig: Rig) -> str:
     )
 
 
-POINTS = (parity, models, plan, speed)
+POINTS = (parity, models, layers, bfloat16, plan, speed)
