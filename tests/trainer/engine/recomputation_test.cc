@@ -64,6 +64,16 @@ TEST(RecomputationTest, DropsCheapValuesAndNeverThoseThatCannotBeRepeated) {
   EXPECT_LT(WorkWithin(chain, MiB(19)), 0);
 }
 
+TEST(RecomputationTest, MakesAValueEarlyIfGradientsLeaveNoRoomLater) {
+  PassGraph chain = Chain(12);
+  // Step 14 pushes all else out, and the first node cannot run beside the last steps' gradients.
+  chain.recipes[0].scratch = chain.steps[0].during = MiB(8);
+  chain.steps[14].during = MiB(9);
+  for (int step = 23; step <= 24; ++step)
+    chain.steps[step].before = chain.steps[step].during = MiB(4);
+  EXPECT_GT(WorkWithin(chain, MiB(10)), 0);
+}
+
 TEST(PackingTest, FindsAnOrderWithoutTheGapThatLargestFirstLeaves) {
   // The two long ones must lie at opposite ends, with the short ones against them in turn.
   std::vector<Block> blocks = {{MiB(5), 0, 0}, {MiB(3), 0, 1}, {MiB(2), 1, 2}, {MiB(6), 2, 2}};

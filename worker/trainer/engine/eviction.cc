@@ -12,6 +12,7 @@ namespace {
 constexpr int kNever = std::numeric_limits<int>::max();
 // Each repeated recipe adds operations to the program, however little work they do.
 constexpr size_t kMostEventsForStep = 12;
+constexpr int kMostPlays = 8;
 
 class PassPlayer {
  public:
@@ -29,15 +30,18 @@ class PassPlayer {
     }
   }
 
-  std::optional<std::vector<PassEvent>> Play(double most_work) && {
+  std::optional<std::vector<PassEvent>> Play(double most_work) {
     for (; now_ < std::ssize(graph_.steps); ++now_) {
       while (finished_ < std::ssize(recipes_) && graph_.recipes[finished_].nodes.back() < now_) {
         ++finished_;
       }
       for (int recipe = FirstMissing(); recipe >= 0; recipe = FirstMissing()) {
         most_work -= graph_.recipes[recipe].work;
-        if (most_work < 0 || events_.size() > kMostEventsForStep * graph_.steps.size() ||
-            !Repeat(recipe)) {
+        if (most_work < 0 || events_.size() > kMostEventsForStep * graph_.steps.size()) {
+          return std::nullopt;
+        }
+        if (!Repeat(recipe)) {
+          crowded_step_ = now_;
           return std::nullopt;
         }
       }
@@ -45,6 +49,9 @@ class PassPlayer {
     }
     return std::move(events_);
   }
+
+  // After Play has failed, the step before which there was no room to repeat a recipe, or 0.
+  int crowded_step() const { return crowded_step_; }
 
  private:
   struct ValueState {
@@ -227,17 +234,42 @@ class PassPlayer {
   int end_of_values_, end_of_recipes_;  // Those from here on are of no more use.
   int now_ = 0;                         // The current step.
   int finished_ = 0;  // The number of recipes whose nodes have all had their steps.
+  int crowded_step_ = 0;
   Bytes held_bytes_ = 0;
   std::vector<int> missing_;
   std::vector<PassEvent> events_;
 };
+
+// Has the values of a step held from the last earlier one that starts with fewer gradients, where
+// there is more room to make them. False if there is none.
+bool NeedSooner(PassGraph& graph, int crowded) {
+  const int last_node = graph.recipes.back().nodes.back();
+  for (int step = crowded - 1; step > last_node; --step) {
+    for (const int id : graph.steps[crowded].values) {
+      std::vector<int>& steps = graph.values[id].steps;
+      const auto next = std::ranges::lower_bound(steps, step);
+      if (*next == step) continue;
+      steps.insert(next, step);
+      graph.steps[step].values.push_back(id);
+    }
+    if (graph.steps[step].before < graph.steps[crowded].before) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
 std::optional<std::vector<PassEvent>> PlayWithin(const PassGraph& graph, Bytes limit,
                                                  const EvictionRule& rule, double most_work,
                                                  int64_t& patience) {
-  return PassPlayer(graph, limit, rule, patience).Play(most_work);
+  PassGraph amended = graph;
+  for (int play = 0; play < kMostPlays; ++play) {
+    PassPlayer player(amended, limit, rule, patience);
+    if (auto events = player.Play(most_work)) return events;
+    if (patience <= 0 || player.crowded_step() == 0) break;
+    if (!NeedSooner(amended, player.crowded_step())) break;
+  }
+  return std::nullopt;
 }
 
 }  // namespace trainshed::trainer
