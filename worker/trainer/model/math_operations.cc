@@ -187,6 +187,7 @@ Value ReadCast(LayerCall& call) {
 
 template <int kValue>
 Value ReadFilledLike(LayerCall& call) {
+  call.ArgumentOf("dtype", 1);  // Earlier versions have it here. Every type holds 0 and 1.
   return ReadUnary(call, [](Algebra& a, TensorId x) { return a.Fill(kValue, a.ShapeOf(x)); });
 }
 
