@@ -11,12 +11,14 @@
 #include "worker/trainer/cpu/blocks.h"
 #include "worker/trainer/cpu/kernel.h"
 #include "worker/trainer/cpu/panel_product.h"
+#include "worker/trainer/cpu/prefetch.h"
 #include "worker/trainer/cpu/vectorized.h"
 
 namespace trainshed::trainer::cpu {
 namespace {
 
 constexpr int64_t kCachedKernelWords = 3 << 16;
+constexpr int64_t kSequencesAhead = 2;
 
 // A run of units of one step of one sequence. The first three have a plane for each gate.
 struct UnitRun {
@@ -62,7 +64,7 @@ void StepUnits(const CellActivations& activations, UnitRun run, int64_t count, i
 template <CellKind kCell, bool kGradients>
 void StepRun(const Recurrent& op, const UnitRun& run, int64_t count) {
   const auto known = [&](auto kind) {
-    Vectorized([run, count, units = op.units] {
+    Vectorized([&run, count, units = op.units] {
       const CellActivations activations = {{decltype(kind)::value}, {ActivationKind::kSigmoid}};
       StepUnits<kCell, kGradients>(activations, run, count, units);
     });
@@ -266,6 +268,24 @@ class RecurrentWalk {
     }
   }
 
+  // The rows of a step lie too far apart for the hardware to foresee, and often in one set of the
+  // cache, so that they cannot all be fetched early either.
+  void Prefetch(const Task& task, int64_t s, int64_t t, Range units) const {
+    const RecurrentPass& pass = task.pass;
+    const auto fetch = [&](Offset array, int64_t at) {
+      if (array != kNone) PrefetchRow(task.frame.At(array) + at + units.begin, units.size());
+    };
+    const int64_t row = s * op_.steps + t;
+    for (int64_t at = 0; at < width_; at += op_.units) {
+      fetch(pass.gates, row * width_ + at);
+      if (gradients_) fetch(pass.dproduct, row * width_ + at);
+    }
+    fetch(pass.saved, row * op_.units);
+    if (!gradients_ || op_.cell == CellKind::kGru) fetch(pass.previous, row * op_.units);
+    if (op_.all_steps)
+      fetch(pass.output.at, s * pass.output.strides[0] + t * pass.output.strides[1]);
+  }
+
   void Step(const Task& task, int64_t stage, Range units) const {
     const Frame& frame = task.frame;
     const RecurrentPass& pass = task.pass;
@@ -282,6 +302,7 @@ class RecurrentWalk {
         return array == kNone ? frame.At(unsaved_, task.thread)
                               : frame.At(array) + row * columns + units.begin;
       };
+      if (s + kSequencesAhead < task.sequences.end) Prefetch(task, s + kSequencesAhead, t, units);
       const UnitRun run = {.gates = of_row(pass.gates, width_),
                            .products = gradients_ ? Factors(task, stage + 1, units)[s]
                                                   : products[s - task.sequences.begin],
