@@ -71,6 +71,13 @@ def recurrent_cases(kind):
     return {f"{kind.lower()}_{name}": case for name, case in cases.items()}
 
 
+def heeding(tokens, start):
+    """With a first state, only a mask that is passed by name counts."""
+    state = L.LSTM(2, return_state=True)(embedded(start))[1:]
+    mask = keras.ops.not_equal(tokens, 0)
+    return L.LSTM(2)(embedded(tokens), initial_state=state, mask=mask)
+
+
 SEQUENCES = {
     **recurrent_cases("GRU"),
     **recurrent_cases("LSTM"),
@@ -82,6 +89,11 @@ SEQUENCES = {
     "simplernn_relu": between(SEQUENCE, lambda: L.SimpleRNN(4, "relu")),
     "rnn_of_lstm_cell": masked(lambda: L.RNN(L.LSTMCell(3, dropout=0.2), go_backwards=True)),
     "rnn_of_frozen_cell": between(SEQUENCE, lambda: L.RNN(frozen(L.GRUCell(3)))),
+    "lstm_given_state_and_mask": graph([(5,), (3,)], heeding, "int32", padding=0),
+    "lstm_addition": stack(
+        SEQUENCE,
+        lambda: [L.LSTM(4), L.RepeatVector(3), L.LSTM(4, return_sequences=True), L.Dense(2)],
+    ),
     "gru_given_state": graph([SEQUENCE, (2,)], lambda x, h: L.GRU(2)(x, initial_state=h)),
     "gru_both_ways_apart": graph(
         [SEQUENCE], lambda x: flattened(*L.Bidirectional(L.GRU(2, return_state=True), None)(x))
@@ -192,13 +204,24 @@ ATTENTION = {
         padding=0,
     ),
     "attention_pair_mask": with_pair_mask((5, 4), use_causal_mask=True),
+    "attention_computed_mask": graph(
+        [(5,), (4,)],
+        lambda x, y: heads()(
+            embedded(x, mask_zero=False),
+            embedded(y, mask_zero=False),
+            attention_mask=keras.ops.not_equal(y, 0)[:, None, :],
+        ),
+        "int32",
+        padding=0,
+    ),
     "attention_mask_of_keys": with_pair_mask((1, 4), lambda: heads(dropout=0.2)),
     "attention_mask_of_heads": with_pair_mask((2, 5, 4)),
     "attention_grouped": attending(lambda: grouped(use_gate=True), use_causal_mask=True),
     "attention_grouped_masked": crossing(lambda x, y: grouped(dropout=0.2)(x, y)),
     "attention_dot": crossing(lambda x, y: L.Attention(dropout=0.2)([x, y], use_causal_mask=True)),
     "attention_dot_key": graph(
-        [SEQUENCE, (4, 2)], lambda x, y: L.Attention()([L.Dense(3)(x), y, L.Dense(3)(y)])
+        [SEQUENCE, (4, 2)],
+        lambda x, y: L.Attention(use_scale=True)([L.Dense(3)(x), y, L.Dense(3)(y)]),
     ),
     "attention_transformer": graph([(5,)], transformer, "int32", padding=0),
 }

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "absl/strings/str_cat.h"
+#include "worker/trainer/model/algebra.h"
 
 namespace trainshed::trainer {
 namespace {
@@ -204,12 +205,12 @@ int AttentionAxes(LayerCall& call) {
 // MultiHeadAttention takes the masks off the very tensors that it is called with, so later layers
 // find none there. An input of another type escapes that, since the layer sees a converted copy.
 void DropInputMasks(LayerCall& call, const Attended& in) {
-  const std::vector<Node>& nodes = call.graph().model.nodes;
+  const Model& model = call.graph().model;
   for (const Value& input : {in.query, in.key, in.value}) {
     for (TensorId id = input.tensor; id != kAbsent;) {
-      const auto producer = std::ranges::find(nodes, id, &Node::output);
-      const bool made = producer != nodes.end();
-      if (made && producer->bfloat16 != nodes.back().bfloat16) break;
+      const Node* producer = ProducerOf(model, id);
+      const bool made = producer != nullptr;
+      if (made && producer->bfloat16 != model.nodes.back().bfloat16) break;
       call.DropMask(id);
       // An Identity, or a Dropout of 0, returns the very tensor that it was given.
       const bool same =
@@ -275,7 +276,6 @@ Value ReadDotProductAttention(LayerCall& call) {
   }
   const Attended in = {inputs[0], inputs.back(), inputs[1]};
   call.Choice("score_mode", {"dot"});
-  call.RefuseIfSet("use_scale");
   if (call.input_shape().size() != 2) {
     call.Refuse(absl::StrCat("examples of shape ", FormatShape(call.input_shape())));
   }
@@ -289,8 +289,12 @@ Value ReadDotProductAttention(LayerCall& call) {
   op.blind = BlindQuery::kLearnedMean;
   if (FlagArgument(call, "use_causal_mask", 4)) op.reach_ahead = 0;
   attention.value_mask = in.value.mask;
-  const TensorId output =
-      AddAttention(call, attention, {in.query.tensor, in.key.tensor, in.value.tensor});
+  TensorId query = in.query.tensor;
+  if (call.Flag("use_scale", false)) {
+    Algebra algebra(call);
+    query = algebra.Multiply(query, algebra.OfVariable(call.AddVariable("scale", {})));
+  }
+  const TensorId output = AddAttention(call, attention, {query, in.key.tensor, in.value.tensor});
   if (!call.ok() || in.query.mask == kAbsent) return {output};
   return {call.AddNode(layer::ApplyMask{}, {output}, call.TensorOf(output).shape, in.query.mask),
           in.query.mask};
