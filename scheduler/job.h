@@ -95,6 +95,8 @@ struct Request {
   int nodes = 1;
   // Its sizes are not known until a worker has planned them.
   bool unplanned = false;
+  // Without a cap: the range that the host budget of an attempt on the CPU starts in.
+  std::optional<Cap> expected_memory;
 
   bool operator==(const Request&) const = default;
   std::optional<Cap> HostCap(bool has_gpu) const {

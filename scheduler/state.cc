@@ -23,6 +23,11 @@ MemoryDemand State::HostDemand(const Job& job, DeviceKind processor) const {
   if (!demand.cap) {
     demand.similar_peak = profiles.PeakOf(ProfileKeyOf(job, processor, DeviceKind::kHost));
   }
+  if (const auto& expected = job.request.expected_memory;
+      expected && processor == DeviceKind::kHost) {
+    demand.floor.needed = std::max(demand.floor.needed, expected->minimum);
+    demand.floor.wanted = std::max(demand.floor.wanted, expected->preferred);
+  }
   return demand;
 }
 

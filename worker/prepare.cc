@@ -13,6 +13,7 @@
 #include "base/code_fingerprint.h"
 #include "base/home.h"
 #include "base/rpc/results.h"
+#include "base/rpc/trainer_job.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "worker/cache/shared_results.h"
@@ -108,7 +109,7 @@ absl::StatusOr<bool> SetUpPython(const AttemptContext& context, Chore& chore, Pr
   const v1::JobSpec& spec = context.claim_response->spec();
   const Workspace& workspace = *context.workspace;
   Invocation& invocation = prepared.invocation;
-  if (spec.built_in() && spec.python().empty()) return false;
+  if (IsTrainerAlone(spec) && spec.python().empty()) return false;
   std::optional<Path> python;
   if (!spec.python().empty()) {
     ASSIGN_OR_RETURN(python, FindPython(spec.python(), invocation, workspace.workdir));
@@ -140,7 +141,11 @@ absl::StatusOr<bool> SetUpPython(const AttemptContext& context, Chore& chore, Pr
 
 absl::StatusOr<v1::AttemptResult> AskForPlan(const AttemptContext& context,
                                              Invocation& invocation) {
-  invocation.command.insert(invocation.command.begin() + 1, "--plan");
+  const v1::JobSpec& spec = context.claim_response->spec();
+  std::vector<std::string>& command = invocation.command;
+  // A program that drives the trainer has no part in the plan.
+  command.erase(command.begin(), command.end() - (spec.command_size() - TrainerPlace(spec)));
+  command.insert(command.begin() + 1, "--plan");
   std::string plan;
   ASSIGN_OR_RETURN(StepOutcome outcome,
                    RunStep(context, invocation, "checking its model and its data", &plan));
@@ -182,9 +187,10 @@ absl::StatusOr<Prepared> Prepare(const AttemptContext& context) {
   ASSIGN_OR_RETURN(prepared.gpus, GpuKeeper::Open(claim_response, workspace.folders.guard_tally()));
   ASSIGN_OR_RETURN(prepared.invocation, PlanInvocation(claim_response, workspace));
   ASSIGN_OR_RETURN(const bool copied, ShareInputs(context, chore, prepared));
-  ASSIGN_OR_RETURN(const bool made, SetUpPython(context, chore, prepared));
+  const bool plans = claim_response.prepare_only() && spec.unplanned();
+  ASSIGN_OR_RETURN(const bool made, plans ? false : SetUpPython(context, chore, prepared));
   if (copied || made) MakeRoomInCache(context, chore);
-  if (claim_response.prepare_only() && spec.built_in()) {
+  if (plans) {
     ASSIGN_OR_RETURN(prepared.ending, AskForPlan(context, prepared.invocation));
   } else if (claim_response.prepare_only() && !prepared.ending) {
     prepared.ending = MakeResult(Cause::kNone, "Its Python environment is ready.", "");

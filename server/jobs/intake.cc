@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/code_fingerprint.h"
 #include "base/rpc/manifest.h"
+#include "base/rpc/trainer_job.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/trainer_protocol.h"
@@ -167,9 +168,9 @@ absl::Status Intake::Complete(Coordinator::Submission& submission) const {
 }
 
 absl::Status Intake::Plan(Coordinator::Submission& submission) const {
-  if (submission.spec.command(0) != kTrainerProgram) {
+  if (TrainerPlace(submission.spec) == submission.spec.command_size()) {
     return absl::InvalidArgumentError(
-        absl::StrCat("the command of a built-in job must be ", kTrainerProgram));
+        absl::StrCat("the command of a built-in job must name ", kTrainerProgram));
   }
   if (parts_.planner == nullptr) {
     submission.spec.set_unplanned(true);
@@ -183,7 +184,8 @@ absl::Status Intake::Plan(Coordinator::Submission& submission) const {
 
 absl::Status Intake::KeepCode(Coordinator::Submission& submission) const {
   v1::JobSpec& spec = submission.spec;
-  if (parts_.accounts == nullptr || !spec.has_workdir() || spec.built_in()) return absl::OkStatus();
+  if (parts_.accounts == nullptr || !spec.has_workdir() || IsTrainerAlone(spec))
+    return absl::OkStatus();
   // A job that goes on with an earlier one's code has that one's fingerprint.
   if (!spec.code().empty()) {
     submission.sources = spec.code_fingerprint();

@@ -15,6 +15,7 @@
 #include "base/folder.h"
 #include "base/home.h"
 #include "base/rpc/results.h"
+#include "base/rpc/trainer_job.h"
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/trainer_protocol.h"
@@ -188,7 +189,8 @@ absl::StatusOr<TrainerPlan> Planner::Plan(const std::string& owner, const v1::Jo
   std::vector<std::string> command = {
       program.native(), "--plan",
       "--folder=" + (spec.has_workdir() ? spec.workdir() : work.native())};
-  command.insert(command.end(), spec.command().begin() + 1, spec.command().end());
+  command.insert(command.end(), spec.command().begin() + TrainerPlace(spec) + 1,
+                 spec.command().end());
   const absl::StatusOr<std::string> output = RunCapped(
       std::move(command), EnvironmentFor(spec, scratch),
       {.memory = MiB(512), .output = KiB(64), .time = kLongestRun, .account = place.account});

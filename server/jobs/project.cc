@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/rpc/trainer_job.h"
 #include "re2/re2.h"
 
 namespace trainshed::server {
@@ -34,7 +35,7 @@ std::string FindProject(const BlobStore& blobs, const std::string& owner,
   const Path program = spec.command(0);
   const bool names_python =
       program.is_absolute() && program.filename().native().starts_with("python");
-  if ((!spec.python().empty() && !spec.default_python()) || names_python || spec.built_in() ||
+  if ((!spec.python().empty() && !spec.default_python()) || names_python || IsTrainerAlone(spec) ||
       program.filename() == "uv") {
     return "";
   }

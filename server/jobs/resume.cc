@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/rpc/trainer_job.h"
 #include "base/text.h"
 
 namespace trainshed::server {
@@ -53,7 +54,7 @@ absl::StatusOr<v1::JobSpec> SpecToResume(v1::JobSpec spec, const v1::ResumeJobRe
   changes.clear_code_fingerprint();
   changes.clear_checkpoint_key();
   changes.clear_run();
-  if (request.same_code() && spec.has_workdir() && spec.code().empty() && !spec.built_in()) {
+  if (request.same_code() && spec.has_workdir() && spec.code().empty() && !IsTrainerAlone(spec)) {
     return absl::FailedPreconditionError("--same-code: the server kept no copy of that job's code");
   }
   if (request.same_code() &&

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <set>
+#include <utility>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
@@ -10,6 +11,7 @@
 #include "base/digest.h"
 #include "base/folder.h"
 #include "base/rpc/time.h"
+#include "base/rpc/trainer_job.h"
 #include "base/rpc/web_address.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -304,7 +306,7 @@ absl::StatusOr<v1::JobSpec> NormalizeSpec(v1::JobSpec spec) {
   if (!spec.notify().empty()) RETURN_IF_ERROR(ParseWebAddress(spec.notify()).status());
   if (spec.piped_input() && spec.has_terminal())
     return Invalid("a job with a terminal has no piped input");
-  if (spec.built_in() && AsksForPackages(spec))
+  if (IsTrainerAlone(spec) && AsksForPackages(spec))
     return Invalid("the built-in trainer uses no Python packages");
   if (spec.has_checkout()) *spec.mutable_checkout() = ReadCheckout(spec.checkout());
   if (spec.checkout().commit().empty()) spec.clear_checkout();
@@ -438,6 +440,10 @@ scheduler::Request ToRequest(std::string owner, const v1::JobSpec& spec, std::st
       .max_parallel = spec.run().max_parallel(),
       .nodes = std::max(1, spec.nodes()),
       .unplanned = spec.unplanned()};
+  // No plan covers the driving program's own data, so it must not be held to one.
+  if (DrivesTrainer(spec) && request.memory && request.memory->planned) {
+    request.expected_memory = std::exchange(request.memory, std::nullopt);
+  }
   for (const std::string& text : AwaitedJobs(spec)) {
     if (const absl::StatusOr<JobId> id = ParseJobId(text); id.ok()) request.after.push_back(*id);
   }

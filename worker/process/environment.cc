@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/home.h"
 #include "base/process.h"
+#include "base/rpc/trainer_job.h"
 #include "base/spawn.h"
 #include "base/status_macros.h"
 #include "base/text.h"
@@ -125,6 +126,16 @@ void AddOwnVariables(const v1::ClaimAttemptResponse& claim_response, const Works
     environment["TRAINSHED_MICROBATCH"] = absl::StrCat(claim_response.microbatch());
 }
 
+// Whether the trainer should fit itself to the host budget. That would be for nothing if the
+// budget can grow, unless it is short of the plan because the host has no more.
+bool BindsTrainer(const v1::ClaimAttemptResponse& claim_response) {
+  const auto is_short = [&](const v1::MemoryRequest& memory) {
+    return memory.kind() == v1::DEVICE_KIND_HOST && claim_response.gpus().empty() &&
+           claim_response.orders().host_budget_bytes() < memory.preferred_bytes();
+  };
+  return claim_response.hard_cap() || std::ranges::any_of(claim_response.spec().memory(), is_short);
+}
+
 }  // namespace
 
 absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_response,
@@ -154,9 +165,8 @@ absl::StatusOr<Invocation> PlanInvocation(const v1::ClaimAttemptResponse& claim_
   }
   if (spec.built_in()) {
     ASSIGN_OR_RETURN(const Path trainer, SiblingProgram("trainshed-trainer"));
-    invocation.command[0] = trainer.native();
-    // It fits itself to this figure, which would be for nothing if the budget can grow.
-    if (!claim_response.hard_cap()) environment["TRAINSHED_HOST_BUDGET_BYTES"] = "0";
+    invocation.command[TrainerPlace(spec)] = trainer.native();
+    if (!BindsTrainer(claim_response)) environment["TRAINSHED_HOST_BUDGET_BYTES"] = "0";
   }
   return invocation;
 }
