@@ -37,6 +37,8 @@ struct Cap {
   Bytes preferred = 0;
   // The sizes were worked out for the job, not chosen by its owner.
   bool planned = false;
+  // It starts in less than this only where waiting would not bring as much.
+  Bytes awaited = 0;
 
   bool operator==(const Cap&) const = default;
 };

@@ -40,7 +40,8 @@ Share FixedShare(Share share, const MemoryDemand& demand, Bytes usual, Bytes mos
   if (demand.cap) {
     const BudgetRange range = CappedRange(demand);
     share.source = range.source;
-    share.budget = std::clamp(std::min(usual, most), range.minimum, range.preferred);
+    const Bytes wanted = std::max(usual, demand.cap->awaited);
+    share.budget = std::clamp(std::min(wanted, most), range.minimum, range.preferred);
   } else if (demand.IsUnknown()) {
     share.source = BudgetSource::kFirstRun;
     share.budget = std::min(usual, most);

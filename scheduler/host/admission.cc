@@ -207,6 +207,7 @@ HostOffer OfferFor(const Host& host, const Entry& entry, const std::vector<Candi
   BudgetRange& range = offer.range;
   range = HostRange(demand, memory.Capacity(), memory.Offered(),
                     static_cast<int>(host.devices.size()) - 1);
+  range = host.HoldOut(range, demand, host.memory(), job);
   if (range.source == BudgetSource::kFirstRun) {
     offer.watches = similar.growing;
     if (job.HasOneChance()) JoinPack(host, job, offer);

@@ -78,6 +78,20 @@ Bytes Host::Obtainable(const Device& device, const Entry& waiting) const {
   return size;
 }
 
+BudgetRange Host::HoldOut(BudgetRange range, const MemoryDemand& demand, const Device& device,
+                          const Job& job) const {
+  if (!demand.cap || demand.cap->awaited <= range.minimum) return range;
+  Bytes expected = device.OfferedSoon();
+  for (const Tenant& tenant : device.tenants()) {
+    if (state.IsLingering(*tenant.entry)) expected -= device.ledger().ChargeOf(tenant.id());
+  }
+  if (device.kind() == DeviceKind::kHost) expected = state.OwnerOf(job).WithinQuota(expected);
+  if (demand.cap->awaited <= std::min(expected, range.preferred)) {
+    range.minimum = demand.cap->awaited;
+  }
+  return range;
+}
+
 Bytes Host::QuotaRoom(const Job& job) const {
   const Owner& owner = state.OwnerOf(job);
   return owner.WithinQuota(std::numeric_limits<Bytes>::max() / 2) - owner.holding.host;

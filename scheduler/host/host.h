@@ -51,6 +51,9 @@ struct Host {
   // What a queued job could have of the device once every attempt that is likely to end has done
   // so.
   Bytes Obtainable(const Device& device, const Entry& waiting) const;
+  // `range`, from the size that the demand's cap awaits, if the job can expect that of the device.
+  BudgetRange HoldOut(BudgetRange range, const MemoryDemand& demand, const Device& device,
+                      const Job& job) const;
   // How much more host memory the job's owner may have.
   Bytes QuotaRoom(const Job& job) const;
 

@@ -71,7 +71,7 @@ void AddCandidates(const Host& host, const Entry& entry, DeviceKind kind,
       demand.impatient = impatient;
       return GpuRange(demand, capacity, gpu.OfferedSoon(), host.IsCrowded(gpu));
     };
-    BudgetRange range = size(/*impatient=*/false);
+    BudgetRange range = host.HoldOut(size(/*impatient=*/false), demand, gpu, job);
     // Too small a start on a GPU loses work, so a guess holds while a larger gap is likely to come.
     if (HasWaitedLong(host, entry, gpu) && range.minimum > host.Obtainable(gpu, entry))
       range = size(/*impatient=*/true);

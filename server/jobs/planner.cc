@@ -54,11 +54,13 @@ std::vector<std::string> EnvironmentFor(const v1::JobSpec& spec, const Path& scr
   return environment;
 }
 
-absl::Status CheckCap(Bytes cap, Bytes needed, std::string_view flag) {
+absl::Status CheckCap(Bytes cap, Bytes needed, bool whole_batches, std::string_view flag) {
   if (cap >= needed) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat("this model needs ", FormatSize(needed),
-                                                 " to train on one example at a time, and ", flag,
-                                                 " is ", FormatSize(cap)));
+  return absl::InvalidArgumentError(absl::StrCat(
+      "this model needs ", FormatSize(needed),
+      whole_batches ? " for a batch, which it cannot split, even if it recomputes activations"
+                    : " to train on one example at a time",
+      ", and ", flag, " is ", FormatSize(cap)));
 }
 
 // The top goes last, so nobody else can change the tree while it is walked.
@@ -93,7 +95,8 @@ absl::StatusOr<TrainerPlan> ReadPlan(std::string_view output) {
     const auto size = [&, &sizes = json[name]](const char* key) {
       return sizes.contains(key) && sizes[key].is_number_integer() ? sizes[key].get<Bytes>() : 0;
     };
-    plan[kind] = {size("least"), size("least_host"), size("minimum"), size("preferred")};
+    plan[kind] = {size("least"), size("least_host"), size("minimum"), size("preferred"),
+                  json[name].contains("whole_batches") && json[name]["whole_batches"] == true};
   }
   if (plan.contains(v1::DEVICE_KIND_HOST)) return plan;
   return absl::InvalidArgumentError(absl::StrCat(
@@ -126,18 +129,20 @@ absl::StatusOr<v1::JobSpec> WithPlan(v1::JobSpec spec, const TrainerPlan& plan) 
     if (!is_host && gpu.kind() != v1::DEVICE_KIND_UNSPECIFIED && gpu.kind() != kind) continue;
     has_gpu |= !is_host;
     if (is_host != insists && declared.contains(v1::DEVICE_KIND_HOST)) {
-      RETURN_IF_ERROR(
-          CheckCap(declared[v1::DEVICE_KIND_HOST].preferred_bytes(), needs.least_host, "--memory"));
+      RETURN_IF_ERROR(CheckCap(declared[v1::DEVICE_KIND_HOST].preferred_bytes(), needs.least_host,
+                               needs.whole_batches, "--memory"));
     }
     v1::MemoryRequest& memory = *spec.add_memory();
     if (declared.contains(kind)) {
       memory = declared[kind];
       if (!is_host)
-        RETURN_IF_ERROR(CheckCap(memory.preferred_bytes(), needs.least, "--gpu-memory"));
+        RETURN_IF_ERROR(
+            CheckCap(memory.preferred_bytes(), needs.least, needs.whole_batches, "--gpu-memory"));
       continue;
     }
     memory.set_kind(kind);
-    memory.set_minimum_bytes(needs.minimum);
+    memory.set_minimum_bytes(needs.least);
+    if (needs.minimum > needs.least) memory.set_awaited_bytes(needs.minimum);
     memory.set_preferred_bytes(needs.preferred);
     memory.set_cpu_only(is_host);
     memory.set_planned(true);

@@ -14,13 +14,15 @@ namespace trainshed::server {
 
 // On one kind of device, in its own memory.
 struct TrainerNeeds {
-  // The memory that it takes to train on one example at a time.
+  // The memory that it takes to train on one example at a time, or with the most recomputation.
   Bytes least = 0;
   // The host memory that goes with that.
   Bytes least_host = 0;
-  // The least that is worth starting in.
+  // The least that is worth starting in, where more can be had by waiting.
   Bytes minimum = 0;
   Bytes preferred = 0;
+  // The model's batches cannot be split, so it saves memory by recomputation.
+  bool whole_batches = false;
 };
 
 // For the host, and for each kind of GPU whose plug-in is installed.

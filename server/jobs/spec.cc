@@ -145,6 +145,9 @@ absl::Status CheckMemory(const v1::JobSpec& spec) {
     if (memory.preferred_bytes() != 0 && memory.preferred_bytes() < memory.minimum_bytes()) {
       return Invalid("the preferred memory is less than the minimum");
     }
+    if (memory.awaited_bytes() > std::max(memory.preferred_bytes(), memory.minimum_bytes())) {
+      return Invalid("the awaited memory is more than the preferred");
+    }
   }
   return absl::OkStatus();
 }
@@ -261,7 +264,8 @@ absl::Duration ZeroIsNever(const google::protobuf::Duration& proto) {
 std::optional<scheduler::Cap> CapOf(const v1::JobSpec& spec, v1::DeviceKind kind) {
   const auto memory = std::ranges::find(spec.memory(), kind, &v1::MemoryRequest::kind);
   if (memory == spec.memory().end()) return std::nullopt;
-  return scheduler::Cap{memory->minimum_bytes(), memory->preferred_bytes(), memory->planned()};
+  return scheduler::Cap{memory->minimum_bytes(), memory->preferred_bytes(), memory->planned(),
+                        memory->awaited_bytes()};
 }
 
 scheduler::GpuRequest ToGpuRequest(const v1::JobSpec& spec) {

@@ -1,5 +1,6 @@
 trainshed_test(scheduler_test
-  SOURCES cluster_pool_test.cc cpu_share_test.cc fair_share_test.cc gpu_placement_test.cc
+  SOURCES awaited_memory_test.cc cluster_pool_test.cc cpu_share_test.cc fair_share_test.cc
+          gpu_placement_test.cc
           gpu_recovery_test.cc liveness_test.cc make_way_test.cc parking_test.cc
           scheduler_test.cc similar_jobs_test.cc trace_test.cc
   DEPS scheduler_pools trace_replay absl::overload)

@@ -1,5 +1,6 @@
 #include "server/jobs/planner.h"
 
+#include <algorithm>
 #include <csignal>
 
 #include "absl/strings/str_format.h"
@@ -32,10 +33,11 @@ class WithPlanTest : public ::testing::Test {
     if (!spec.ok()) return {std::string(spec.status().message())};
     std::vector<std::string> requests;
     for (const v1::MemoryRequest& memory : spec->memory()) {
-      requests.push_back(absl::StrFormat(
-          "%s %d-%d%s%s", memory.kind() == kHost ? "host" : "gpu", memory.minimum_bytes() >> 20,
-          memory.preferred_bytes() >> 20, memory.planned() ? " planned" : "",
-          memory.cpu_only() ? " cpu_only" : ""));
+      requests.push_back(
+          absl::StrFormat("%s %d-%d%s%s", memory.kind() == kHost ? "host" : "gpu",
+                          std::max(memory.minimum_bytes(), memory.awaited_bytes()) >> 20,
+                          memory.preferred_bytes() >> 20, memory.planned() ? " planned" : "",
+                          memory.cpu_only() ? " cpu_only" : ""));
     }
     return requests;
   }
@@ -49,6 +51,17 @@ TEST_F(WithPlanTest, PlansEachKindThatTheJobMayGet) {
   EXPECT_THAT(Outcome(), ElementsAre("host 600-900 planned cpu_only", "gpu 800-1000 planned"));
   spec_.mutable_gpu()->set_kind(kHost);
   EXPECT_THAT(Outcome(), ElementsAre("host 600-900 planned cpu_only"));
+}
+
+TEST_F(WithPlanTest, AModelWithWholeBatchesAwaitsThemButCanDoWithLess) {
+  plan_ = ReadPlan(R"({"cpu": {"least": 5000000, "minimum": 9000000, "preferred": 9000000, )"
+                   R"("least_host": 5000000, "whole_batches": true}})")
+              .value();
+  const v1::MemoryRequest memory = WithPlan(spec_, plan_).value().memory(0);
+  EXPECT_EQ(memory.minimum_bytes(), 5000000);
+  EXPECT_EQ(memory.awaited_bytes(), 9000000);
+  Declare(kHost, 4);
+  EXPECT_THAT(Outcome(), ElementsAre(HasSubstr("cannot split, even if it recomputes")));
 }
 
 TEST_F(WithPlanTest, KeepsCapsButDropsOneWithoutAPlugIn) {
