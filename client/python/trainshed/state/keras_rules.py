@@ -167,6 +167,8 @@ def register(definition: object, name: str) -> None:
 
 RULES: dict[str, Rule] = {
     "keras.KerasSaveable": _saveable,
+    # On PyTorch a layer is a Module before it is a KerasSaveable.
+    "keras.TorchLayer": _saveable,
     "keras.Node": _node,
     "keras.Tracker": _tracker,
     "keras.TrackedList": _tracked,
