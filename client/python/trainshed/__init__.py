@@ -31,7 +31,7 @@ from trainshed.metrics import report
 if TYPE_CHECKING:
     from trainshed.client import Client, connect
     from trainshed.executor import Executor
-    from trainshed.fitting import fit
+    from trainshed.fitting.entry import fit
     from trainshed.group import Group
     from trainshed.job import Job
     from trainshed.records import Attempt, GroupStatus, JobStatus
@@ -77,7 +77,7 @@ _LAZY_NAMES = {
     "Job": "job",
     "JobStatus": "records",
     "connect": "client",
-    "fit": "fitting",
+    "fit": "fitting.entry",
 }
 _LAZY_MODULES = ("joblib", "keras", "options", "state", "view")
 

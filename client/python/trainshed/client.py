@@ -218,17 +218,29 @@ class Client:
         return self._submit(spec, values, files or {}, self._plan_upload(spec, values), resume_from)
 
     def submit_trainer(
-        self, args: Sequence[str], files: Mapping[str, Path], **options: Unpack[Options]
-    ) -> Job[None]:
+        self,
+        args: Sequence[str],
+        files: Mapping[str, Path],
+        driver: Call | None = None,
+        **options: Unpack[Options],
+    ) -> Job[Any]:
         """Runs the built-in trainer, as `trainshed.fit` does, with `files` as its inputs.
 
-        It runs none of the folder's code, so the folder is never uploaded.
+        By itself it runs none of the folder's code, so the folder is never uploaded. With a
+        `driver` the job is that call, and its program is given the trainer's command to start.
         """
         values = read_options(options)
+        command = ["trainshed-trainer", *args]
+        if driver:
+            spec = self._module_spec(driver.RUNNER, command, values, launcher.THIS_VERSION)
+            upload = self._plan_upload(spec, values)
+            spec.likeness, spec.built_in = driver.likeness(), True
+            packed = driver.pack(spec, upload, self.is_local)
+            return self._submit(spec, values, {**packed, **files}, upload)
         # The trainer looks for cuBLAS among its Python's packages.
         if self.is_local:
             values = {"python": sys.executable} | values
-        spec = make_spec(words_of(["trainshed-trainer", *args]), values, self.is_local)
+        spec = make_spec(words_of(command), values, self.is_local)
         spec.built_in = True
         return self._submit(spec, values, files, None)
 
@@ -321,16 +333,20 @@ class Client:
                 f"the command and its environment take {format_size(size)}; "
                 f"the limit is {format_size(self._limits.max_request_bytes)}"
             )
+        runs_code = not spec.built_in or launcher.runs_module(spec)
         if upload:
             add_checkout(upload.root, spec)
-        elif spec.workdir and not spec.built_in and (self.is_local or "workdir" not in values):
+        elif spec.workdir and runs_code and (self.is_local or "workdir" not in values):
             add_checkout(Path(decode_path(spec.workdir)), spec)
         inputs = self._read_inputs(spec, files, upload)
         fields["idempotency_key"] = values.get("idempotency_key") or secrets.token_hex(16)
         fields["changes" if method == "ResumeJob" else "spec"] = spec
         if files:
             # What a function is called with is in its inputs, as a command's is in its words.
-            digests = "".join(inputs[path].digest for path in sorted(files))
+            # A model's file, which has the time of its saving, only repeats a driver's arguments.
+            drives = spec.built_in and runs_code
+            keyed = [path for path in files if not drives or path.startswith(".trainshed/")]
+            digests = "".join(inputs[path].digest for path in sorted(keyed))
             spec.checkpoint_key = hashlib.sha256(digests.encode()).hexdigest()
 
         def submit() -> Message:

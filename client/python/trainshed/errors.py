@@ -24,7 +24,7 @@ class InvalidOption(TrainshedError, ValueError):
 
 
 class Unsupported(TrainshedError, ValueError):
-    """The built-in trainer lacks something that the model or the call uses. No job was queued."""
+    """The built-in trainer lacks something that the model or the call uses. Nothing changed."""
 
 
 class PythonMismatch(TrainshedError):

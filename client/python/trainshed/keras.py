@@ -5,18 +5,19 @@ from __future__ import annotations
 import itertools
 import sys
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 
-from trainshed import checkpoint
+from trainshed import callback_state, checkpoint
 from trainshed.metrics import report
 from trainshed.state import settings
 from trainshed.units import Duration, parse_duration
 
 _REPORT_INTERVAL = 0.2
 # On PyTorch, dropout draws from the global one.
-_GENERATORS = ("random", "numpy.random", "torch", "PyTorch's GPU generators")
+GENERATORS = ("random", "numpy.random", "torch", "PyTorch's GPU generators")
 # A retry runs the script from its start, so its fits come in the same order.
 _fit_numbers = itertools.count(1)
 
@@ -72,6 +73,15 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         super().__init__()
         self._save_interval = parse_duration(save_interval)
         self._given_name = name
+        self.keep([])
+
+    def keep(self, callbacks: Sequence[Any], containers: Sequence[Any] = ()) -> Callback:
+        """Also saves the attributes of `callbacks`, which must come before this one in the list.
+
+        `containers` are lists, dicts or sets that they write to. It returns this callback.
+        """
+        self._kept = (callbacks, containers)
+        return self
 
     def on_train_begin(self, logs: Logs = None) -> None:
         self._name = None
@@ -83,6 +93,8 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._history: dict[int, dict[str, Any]] = {}
         self._saved_at = time.monotonic()
         self._reported_at = 0.0
+        self._others = callback_state.CallbackState(*self._kept)
+        self._others_state: dict[str, Any] = {}
         if self._name and (saved := checkpoint.load(self._name)):
             self._resume(saved)
 
@@ -101,8 +113,13 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         self._report(logs)
         self._steps_before += self._steps_in_epoch
         self._history[epoch] = _scalars(logs)
+        if self._name:
+            self._others_state = {
+                "callbacks": self._others.changes(),
+                "tables": callback_state.read_tables(self._kept[0]),
+            }
         if time.monotonic() - self._saved_at >= self._save_interval:
-            self._save(stopped=False)
+            self._save(stopped=bool(self.model.stop_training))
 
     def on_train_end(self, logs: Logs = None) -> None:
         if self._history:
@@ -127,12 +144,12 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
             "build_config": model.get_build_config(),
             "model": values_of(model_variables(model)),
             "optimizer": values_of(model.optimizer.variables),
-            "generators": settings.capture(only=_GENERATORS)[0],
+            "generators": settings.capture(only=GENERATORS)[0],
             "history": self._history,
             "steps": self._steps_before,
             "stopped": stopped,
         }
-        checkpoint.save(state, self._name)
+        checkpoint.save(state | self._others_state, self._name)
         self._saved_at = time.monotonic()
 
     def _resume(self, saved: dict[str, Any]) -> None:
@@ -144,6 +161,9 @@ class Callback(keras.callbacks.Callback):  # type: ignore[misc]
         _assign(model_variables(model), saved["model"], "model")
         _assign(model.optimizer.variables, saved["optimizer"], "optimizer")
         settings.apply(saved["generators"])
+        self._others_state = {key: saved[key] for key in ("callbacks", "tables") if key in saved}
+        callback_state.apply(saved.get("callbacks", ()), *self._kept)
+        callback_state.restore_tables(saved.get("tables", {}), self._kept[0])
         self._history, self._steps_before = saved["history"], saved["steps"]
         for logs in self._history.values():
             for name, value in logs.items():

@@ -1,34 +1,21 @@
 """`trainshed.fit`. Each check runs in the process that has Keras."""
 
 import contextlib
-import io
-import os
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import trainshed
+from fit_checks import as_user, printed
 from keras_side import assert_close, assert_same_history, build, examples, state_of
 from relay import Relay
-
-
-def as_user(environment, folder, check, *args):
-    with mock.patch.dict(os.environ, environment), contextlib.chdir(folder):
-        check(*args)
 
 
 @pytest.fixture
 def run(shed, in_keras):
     shed.start()
     return lambda check, *args: in_keras(as_user, shed.env, shed.workdir, check, *args)
-
-
-def printed(call):
-    """What the call returned, and what it printed to stdout and to stderr."""
-    out, err = io.StringIO(), io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
-        return call(), out.getvalue(), err.getvalue()
 
 
 def check_fits_in_turn():
@@ -106,9 +93,7 @@ def check_refusals():
         (own_activation, {}, "custom activation relu"),
         (own_loss, {}, "custom loss mse"),
         (build("unsupported"), {}, "GroupNormalization"),
-        (build("classifier"), {"class_weight": {0: 2}}, "class_weight"),
-        (build("classifier"), {"callbacks": [keras.callbacks.EarlyStopping()]}, "EarlyStopping"),
-        (build("classifier"), {"validation_data": (x, y, y)}, "validation_data"),
+        (build("unsupported"), {"callbacks": [keras.callbacks.History()]}, "GroupNormalization"),
         (frozen, {}, "freezing"),
         (spared, {}, "exclude_from_weight_decay"),
     ]:
@@ -154,7 +139,7 @@ def check_fallback():
         lambda: trainshed.fit(ours, "x.npy", y, callbacks=stops[:1], **keywords)
     )
     assert "training with Keras itself" in err
-    assert "EarlyStopping" in err
+    assert "GroupNormalization" in err
     assert_same_history(history.history, theirs.fit(x, y, callbacks=stops[1:], **keywords).history)
     assert_close(state_of(ours), state_of(theirs))
     assert stops[0].stopped_epoch == stops[1].stopped_epoch == 1

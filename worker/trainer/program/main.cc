@@ -2,14 +2,16 @@
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <csignal>
 
 #include "absl/strings/str_cat.h"
 #include "base/status_macros.h"
-#include "worker/trainer/program/backends.h"
+#include "worker/trainer/driven/session.h"
 #include "worker/trainer/program/failure.h"
 #include "worker/trainer/program/sizing.h"
+#include "worker/trainer/program/start_engine.h"
 #include "worker/trainer/program/training_loop.h"
 
 namespace trainshed::trainer {
@@ -25,20 +27,7 @@ void CatchStopSignals() {
   for (const int signal : {SIGTERM, SIGINT}) sigaction(signal, &action, nullptr);
 }
 
-void Announce(const Task& task, const Settings& settings, const Plan& plan, const Start& start) {
-  const int64_t batch = task.training.SizeOf(0);
-  const bool split = plan.micro_batch < batch;
-  if (split || !settings.quiet) {
-    Say(absl::StrCat("training on ", settings.device, " in ", FormatSize(plan.footprint.host),
-                     " of memory",
-                     plan.footprint.device > 0
-                         ? absl::StrCat(" and ", FormatSize(plan.footprint.device), " on the GPU")
-                         : "",
-                     split ? absl::StrCat("; each batch of ", batch, " runs in micro-batches of ",
-                                          plan.micro_batch)
-                           : ""));
-  }
-  for (const std::string& caveat : plan.caveats) Say(caveat);
+void AnnounceResuming(const Start& start) {
   if (!start.checkpoint) return;
   const Position position = start.state.position;
   Say(position.batch == 0 ? absl::StrCat("resuming after epoch ", position.epoch)
@@ -46,28 +35,14 @@ void Announce(const Task& task, const Settings& settings, const Plan& plan, cons
                                          position.epoch + 1));
 }
 
-absl::StatusOr<std::unique_ptr<Engine>> StartEngine(const Task& task, const Settings& settings,
-                                                    const Start& start) {
-  const auto checked = [&](absl::Status status) {
-    return FromBackend(std::move(status), settings.device);
-  };
-  absl::StatusOr<std::unique_ptr<Backend>> backend = MakeBackend(settings.device);
-  RETURN_IF_ERROR(checked(backend.status()));
-  // Larger micro-batches would round differently, so a resumed run keeps its own if they fit.
-  ASSIGN_OR_RETURN(Plan plan,
-                   FitToBudget(task, settings, (*backend)->costs(),
-                               std::min(settings.micro_batch_limit, start.state.micro_batch)));
-  Announce(task, settings, plan, start);
-  absl::StatusOr<std::unique_ptr<Engine>> made =
-      Engine::Create(task.model, std::move(plan), *std::move(backend));
-  RETURN_IF_ERROR(checked(made.status()));
-  RETURN_IF_ERROR(Restore(task, settings, start, **made));
-  return made;
-}
-
 absl::Status Fit(const Task& task, const Settings& settings) {
   ASSIGN_OR_RETURN(Start start, FindStart(task, settings));
-  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine, StartEngine(task, settings, start));
+  // Larger micro-batches would round differently, so a resumed run keeps its own if they fit.
+  const int64_t micro_batch_limit = std::min(settings.micro_batch_limit, start.state.micro_batch);
+  ASSIGN_OR_RETURN(const std::unique_ptr<Engine> engine,
+                   StartEngine(task, settings, micro_batch_limit, /*announce=*/true));
+  AnnounceResuming(start);
+  RETURN_IF_ERROR(Restore(task, settings, start, *engine));
   // While it is open, its disk space outlives its replacement.
   start.checkpoint.reset();
   start.state.micro_batch = engine->plan().micro_batch;
@@ -89,6 +64,7 @@ absl::Status Run(int argc, char** argv) {
   if (!settings.checkpoint_folder.empty()) {
     RETURN_IF_ERROR(MakeFolders(settings.checkpoint_folder, 0777));
   }
+  if (!settings.driven.empty()) return RunDriven(settings);
   ASSIGN_OR_RETURN(const Task task, OpenTask(settings));
   if (!settings.plan_only) return Fit(task, settings);
   ASSIGN_OR_RETURN(const std::string needs, DescribeNeeds(task, settings));

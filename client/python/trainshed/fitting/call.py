@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import codecs
 import contextlib
-import os
+import random
+import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import Any, BinaryIO, TextIO, cast
@@ -14,12 +15,16 @@ from typing import Any, BinaryIO, TextIO, cast
 import keras
 
 from trainshed.client import Client
-from trainshed.errors import TrainshedError
+from trainshed.errors import InvalidOption, ServerError, TrainshedError, Unsupported
 from trainshed.job import Job
 from trainshed.narrator import Console, Narrator
 from trainshed.options import read_options
 from trainshed.records import JobStatus
 from trainshed.spec import runs_in_place
+
+# How the trainer's arguments name the job's inputs.
+INPUTS = "$TRAINSHED_INPUT_DIR/"
+_REFUSAL = re.compile("trainshed-trainer: (unsupported|user_error): (?:model: )?(.+)")
 
 
 @dataclass(frozen=True)
@@ -34,15 +39,39 @@ class FitCall:
     options: dict[str, Any]
     seed: int | None
 
+    @property
+    def callbacks(self) -> list[Any]:
+        given = self.keywords.get("callbacks") or []
+        return list(keras.tree.flatten(getattr(given, "callbacks", given)))
+
+    @property
+    def runs_in_place(self) -> bool:
+        return runs_in_place(read_options(self.options), self.client.is_local)
+
+    def seed_or_drawn(self) -> int:
+        # From Python's generator, so that keras.utils.set_random_seed fixes it.
+        return random.getrandbits(32) if self.seed is None else self.seed
+
+    def common_flags(self) -> list[str]:
+        """The trainer's flags for both kinds of job."""
+        flags = {0: ["--quiet"], 2: ["--no-bar"]}.get(self.keywords.get("verbose", 1), [])
+        return [*flags, f"--keras-backend={keras.backend.backend()}"]
+
     def job_sees(self, path: str) -> bool:
         """Whether the job can open `path` by that name, so that nothing need be sent."""
-        values = read_options(self.options)
-        return runs_in_place(values, self.client.is_local) or any(
-            PurePosixPath(path).is_relative_to(name) for _, name in values.get("mount", ())
-        )
+        mounts = read_options(self.options).get("mount", ())
+        return self.runs_in_place or any(PurePosixPath(path).is_relative_to(n) for _, n in mounts)
 
     def job_options(self) -> dict[str, Any]:
         return {"name": f"fit {self.model.name[:40]}"} | self.options
+
+    def result_of(self, job: Job[Any]) -> Any:
+        """Prints the job's output until it ends."""
+        with _narrating(job) as narrator, job.follow(["stdout", "stderr", "notice"]) as updates:
+            for update in updates:
+                narrator.show(update)
+        narrator.finish(job.status())
+        return job.result()
 
     def record(self, logs: dict[str, list[Any]], epochs: list[int], params: dict[str, Any]) -> Any:
         """The `History`, which the model keeps too, as after its own `fit`."""
@@ -52,17 +81,6 @@ class FitCall:
         history.history, history.epoch = logs, epochs
         self.model.history = history
         return history
-
-
-def path_of(data: Any) -> str | None:
-    """None for data that is not a file's name."""
-    return os.path.expanduser(os.fsdecode(data)) if isinstance(data, str | os.PathLike) else None
-
-
-def split_key(path: str) -> tuple[str, str | None]:
-    """Reads "FILE.npz:KEY", as the trainer does."""
-    file, mark, key = path.rpartition(".npz:")
-    return (file + ".npz", key) if mark and not os.path.lexists(path) else (path, None)
 
 
 class _Text:
@@ -91,7 +109,7 @@ def _narrating(job: Job[Any]) -> Iterator[Narrator]:
         raise
 
 
-def await_plan(job: Job[Any]) -> JobStatus:
+def _await_plan(job: Job[Any]) -> JobStatus:
     """Says what the job waits for, until its files have been checked or it has ended."""
     with _narrating(job) as narrator, job.follow() as updates:
         for update in updates:
@@ -101,9 +119,20 @@ def await_plan(job: Job[Any]) -> JobStatus:
     return update.status
 
 
-def show_to_the_end(job: Job[Any]) -> None:
-    """Prints the job's output until it ends."""
-    with _narrating(job) as narrator, job.follow(["stdout", "stderr", "notice"]) as updates:
-        for update in updates:
-            narrator.show(update)
-    narrator.finish(job.status())
+def submitted(submit: Callable[[], Job[Any]]) -> Job[Any]:
+    """The job of the built-in trainer, once that has accepted the model and the data."""
+    try:
+        job = submit()
+    except ServerError as error:
+        kinds = {"UNIMPLEMENTED": Unsupported, "INVALID_ARGUMENT": InvalidOption}
+        if error.code not in kinds:
+            raise
+        raise kinds[error.code](str(error).removeprefix("model: ")) from None
+    # On Kubernetes a pod checks the files, so a refusal comes as the end of the job.
+    status = _await_plan(job)
+    for line in status.last_attempt.evidence if status.unplanned and status.last_attempt else ():
+        if refusal := _REFUSAL.fullmatch(line):
+            job.remove(force=True)
+            kind = Unsupported if refusal[1] == "unsupported" else InvalidOption
+            raise kind(refusal[2])
+    return job

@@ -45,7 +45,7 @@ def nested_code(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from nested_code(constant)
 
 
-def _read_by(function: types.FunctionType) -> Iterator[object]:
+def read_by(function: types.FunctionType) -> Iterator[object]:
     words = sorted({word for code in nested_code(function.__code__) for word in code.co_names})
     scopes = [function.__globals__]
     for scope in scopes:
@@ -67,7 +67,7 @@ def _children(value: Any) -> Iterable[object]:
     if kind is types.FunctionType:
         # A library's decorator may hide one of the user's functions.
         wrapped = [vars(value).get("__wrapped__")]
-        return [*_read_by(value), *wrapped] if is_users_module(value.__module__) else wrapped
+        return [*read_by(value), *wrapped] if is_users_module(value.__module__) else wrapped
     if kind in (types.MethodType, staticmethod, classmethod):
         return value.__func__, getattr(value, "__self__", None)
     if kind is functools.partial:
