@@ -47,6 +47,8 @@ std::vector<Case> Cases() {
       {3, Slide({9, 8, 12, 0, 0, 3, 2, 2, 1}, true), 9, 3},
       {3, Slide({9, 8, 12, 0, 0, 1, 1}, true), 40, 2},
       {3, Slide({9, 8, 5, 0, 0, 3, 3}, true), 10, 5},
+      {2, Slide({9, 8, 5, 0, 0, 3, 3, 2, 2}, true), 35, 5},
+      {2, Slide({9, 40, 4, 0, 0, 2, 2, 1, 17}, true), 4, 4},
       {9, Slide({31, 30, 40, 0, 0, 3, 3}, true), 40, 40},
       {3, Slide({12, 9, 19, 0, 0, 5, 5, 2, 2}, true), 19, 19},
       {2, Slide({14, 13, 3, 0, 0, 2, 3, 3, 4}, false), 3, 3},
@@ -162,12 +164,11 @@ TEST(ConvolutionTest, BlankPatchesGiveExactZeros) {
   op.bias = kNone;
   rig.Run({Op(op)});
   const Values y = rig.Read(op.y);
-  int64_t blank = 0, noisy = 0;
+  int64_t noisy = 0;
   for (size_t i = 0; i < y.size(); ++i) {
-    blank += column(i) < 6;
     noisy += column(i) < 6 && y[i] != 0;
   }
-  EXPECT_LT(noisy, blank / 1000);
+  EXPECT_EQ(noisy, 0);
 }
 
 TEST(ConvolutionTest, PoolsAsASeparatePoolDoes) {

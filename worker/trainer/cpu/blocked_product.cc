@@ -46,12 +46,15 @@ BlockedProduct::BlockedProduct(const Form& form, Builder& builder) : form_(form)
     shares *= 2;
   }
   shares_ = Split::Evenly(depth_.count(), DivideUp(depth_.count(), shares));
+  // How c is cut changes none of its bits, unless oneDNN multiplies, so it may suit the threads.
+  const int64_t busy = bfloat16 && builder.prefers_library() ? 0 : 2 * int64_t{builder.threads()};
+  const int64_t tasks = std::max(wanted, std::min(form.groups * work / kWorthATask, busy));
   if (form.rows_together > 0) {
-    const int64_t most = std::min(kBlockRows, DivideUp(form.m, wanted));
+    const int64_t most = std::min(kBlockRows, DivideUp(form.m, tasks));
     rows_ = {form.m, std::max<int64_t>(most / form.rows_together, 1) * form.rows_together};
     columns_ = {form.n, form.n};
   }
-  while (form.rows_together == 0 && tiles() * shares_.count() < wanted) {
+  while (form.rows_together == 0 && tiles() * shares_.count() < tasks) {
     const bool can_cut_columns = columns_.size > kPanelColumns;
     if (rows_.size > 48 && (rows_.size > 2 * columns_.size || !can_cut_columns)) {
       rows_ = cut_rows(DivideUp(rows_.size, 2));

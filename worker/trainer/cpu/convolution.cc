@@ -29,7 +29,7 @@ const Method& MethodFor(const Operation& op) {
     return WinogradIsQuicker(op.window, op.images, op.filters, op.bfloat16) ? kWinograd
                                                                             : kByPatches;
   }
-  return op.groups == op.window.channels && op.groups == op.filters ? kDepthwise : kByPatches;
+  return op.groups == op.window.channels && PadsLittle(op.window) ? kDepthwise : kByPatches;
 }
 
 }  // namespace

@@ -12,7 +12,8 @@ bool PatchForwardPools(const Convolution& op);  // Otherwise it ignores `pool`.
 Kernel BuildPatchInputGradient(const ConvolutionBackward& op, Builder& builder);
 Kernel BuildPatchKernelGradient(const ConvolutionBackward& op, Builder& builder);
 
-// For as many groups as there are channels and filters.
+// For a group for each channel. These hold the padding in memory, so there must not be much.
+bool PadsLittle(const Window& window);
 Kernel BuildDepthwiseForward(const Convolution& op, Builder& builder);
 Kernel BuildDepthwiseInputGradient(const ConvolutionBackward& op, Builder& builder);
 Kernel BuildDepthwiseKernelGradient(const ConvolutionBackward& op, Builder& builder);

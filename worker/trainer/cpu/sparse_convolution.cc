@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "worker/trainer/cpu/blocks.h"
+#include "worker/trainer/cpu/convolution.h"
 #include "worker/trainer/cpu/vectorized.h"
 #include "worker/trainer/cpu/window.h"
 
@@ -271,7 +272,11 @@ bool SparseIsQuicker(const ConvolutionBackward& op) {
   const int64_t pixels_per_pick = OutputPixels(op.window) / op.picks;
   // A load that overlaps part of a recent store waits for it.
   const bool stalls = op.dx != kNone && op.window.channels % VectorLanes() != 0;
-  return pixels_per_pick >= (stalls ? 16 : 3);
+  // The picks jump about, so in an image that is not in the cache they lose to Winograd's
+  // algorithm.
+  const bool outrun = layout.image_floats > 1 << 19 &&
+                      WinogradIsQuicker(op.window, op.images, op.filters, op.bfloat16);
+  return pixels_per_pick >= (stalls || outrun ? 16 : 3);
 }
 
 Kernel BuildSparse(const ConvolutionBackward& op, Builder& builder) {

@@ -6,150 +6,11 @@
 #include "worker/trainer/cpu/convolution.h"
 #include "worker/trainer/cpu/lanes.h"
 #include "worker/trainer/cpu/panel_product.h"
-#include "worker/trainer/cpu/window.h"
-#include "worker/trainer/cpu/winograd_transforms.h"
+#include "worker/trainer/cpu/winograd_tiles.h"
 
 namespace trainshed::trainer::cpu {
 namespace winograd {
 namespace {
-
-// The tiles of a batch of images, counted through them all.
-struct Tiling {
-  explicit Tiling(const Window& w)
-      : down(DivideUp(w.out_height, kTile)), across(DivideUp(w.out_width, kTile)) {}
-  int64_t per_image() const { return down * across; }
-
-  int64_t down, across;
-};
-
-// Images as the tiles see them, from `top` and `left` outside their corner.
-template <typename T>
-struct TiledImages {
-  // Sets where each pixel of a tile's square is, or null outside the image.
-  template <int kSize>
-  void Find(int64_t tile, T* (&pixels)[kSize][kSize]) const {
-    const int64_t image = tile / tiling.per_image();
-    const int64_t row = tile / tiling.across % tiling.down * kTile - top;
-    const int64_t column = tile % tiling.across * kTile - left;
-    for (int64_t i = row; i < row + kSize; ++i) {
-      for (int64_t j = column; j < column + kSize; ++j) {
-        const bool inside = i >= 0 && i < height && j >= 0 && j < width;
-        pixels[i - row][j - column] =
-            inside ? data + ((image * height + i) * width + j) * channels : nullptr;
-      }
-    }
-  }
-
-  T* data;
-  Tiling tiling;
-  int64_t height, width, channels, top = 0, left = 0;
-};
-
-TiledImages<const float> InputsOf(const float* x, const Window& w) {
-  return {x, Tiling(w), w.height, w.width, w.channels, w.pad_top, w.pad_left};
-}
-
-// For each point, a matrix of [rows, columns]: either in panels, or in rows with a gap.
-struct PointMatrices {
-  PointMatrices(int64_t most_rows, int64_t most_columns)
-      : point_stride(SpreadStride(most_rows * SpreadStride(most_columns))),
-        row_stride(SpreadStride(most_columns)) {}
-
-  int64_t floats() const { return kPoints * point_stride; }
-
-  int64_t point_stride, row_stride;
-};
-
-// Where element [row, column] of a matrix of [rows, columns] lies, once it is packed.
-template <int kLanes>
-int64_t PlaceInPanels(int64_t width, int64_t rows, int64_t columns, int64_t row, int64_t column) {
-  const int64_t first = column & -width;
-  return first * rows + row * std::min(width, RoundUp(columns - first, kLanes)) + column - first;
-}
-
-// Takes some channels of some tiles to the points.
-template <typename Transform>
-void TransformTiles(const TiledImages<const float>& images, Range tiles, Range channels,
-                    const PointMatrices& matrices, bool packed, float* out) {
-  Vectorized([=, width = PanelWidth()](auto lanes) {
-    constexpr int kLanes = decltype(lanes)::value;
-    using L = Lanes<kLanes>;
-    using Floats = typename L::Floats;
-    for (int64_t t = 0; t < tiles.size(); ++t) {
-      const float* pixels[Transform::kIn][Transform::kIn];
-      images.Find(tiles.begin + t, pixels);
-      for (int64_t c = 0; c < channels.size(); c += kLanes) {
-        float* to =
-            out + (packed ? PlaceInPanels<kLanes>(width, tiles.size(), channels.size(), t, c)
-                          : t * matrices.row_stride + c);
-        Both<Transform, Floats>(
-            [&](Floats& value, int i, int j) {
-              if (pixels[i][j] == nullptr) {
-                value = Floats{};
-                return;
-              }
-              const float* from = pixels[i][j] + channels.begin + c;
-              __builtin_prefetch(from + kTile * images.channels, 0, 2);
-              L::Load(value, from, channels.size() - c);
-            },
-            [&](Floats& value, int i, int j) {
-              L::At(to + (i * kSide + j) * matrices.point_stride) = value;
-            });
-      }
-    }
-  });
-}
-
-// What becomes of the sums as they are written.
-struct Finish {
-  const float* bias;
-  bool relu, accumulate;
-};
-
-// Takes some filters of some tiles back from the points.
-void WriteTiles(const float* sums, const PointMatrices& matrices, Range tiles, Range filters,
-                const TiledImages<float>& images, Finish finish) {
-  Vectorized([=](auto lanes) {
-    constexpr int kLanes = decltype(lanes)::value;
-    using L = Lanes<kLanes>;
-    using Floats = typename L::Floats;
-    for (int64_t t = 0; t < tiles.size(); ++t) {
-      float* pixels[kTile][kTile];
-      images.Find(tiles.begin + t, pixels);
-      for (int64_t f = 0; f < filters.size(); f += kLanes) {
-        const int64_t count = filters.size() - f;
-        const float* from = sums + t * matrices.row_stride + f;
-        Floats y[kTile][kTile], noise = {}, bias = {};
-        Both<ToOutputs, Floats>(
-            [&](Floats& value, int i, int j) {
-              L::Load(value, from + (i * kSide + j) * matrices.point_stride, count);
-            },
-            [&](Floats& value, int i, int j) {
-              y[i][j] = value;
-              L::Magnitude(value, value);
-              noise += value;
-            });
-        // A blank patch must give exactly 0, whatever else is in its tile, or a ReLU would take the
-        // rounding error for a signal and let a gradient through.
-        noise *= 0x1p-20f;
-        if (finish.bias != nullptr) L::Load(bias, finish.bias + filters.begin + f, count);
-#pragma GCC unroll 16
-        for (int p = 0; p < kTile * kTile; ++p) {
-          if (pixels[p / kTile][p % kTile] == nullptr) continue;
-          float* to = pixels[p / kTile][p % kTile] + filters.begin + f;
-          __builtin_prefetch(to + kTile * images.channels, 1, 2);
-          Floats value = y[p / kTile][p % kTile], size;
-          if (finish.accumulate) L::Load(bias, to, count);
-          L::Magnitude(size, value);
-          L::ZeroBelow(value, size, noise);
-          value += bias;
-          if (finish.relu) L::ZeroBelow(value, value, Floats{});
-          L::Store(to, value, count);
-        }
-      }
-    }
-  });
-}
 
 // The forward pass, or with `mirrored` the input's gradient: the kernel's taps are then reversed,
 // and its channels and filters swapped.
@@ -180,8 +41,8 @@ class Convolver {
     const Split parts = {filters_.count(), tiles_.count() >= 4 ? filters_.count() : 1};
     frame.pool->Run(tiles_.count() * parts.count(), [&](int64_t task, int thread) {
       const Range tiles = tiles_[task / parts.count()], part = parts[task % parts.count()];
-      TransformTiles<FromInputs>(InputsOf(frame.At(op_.x), w), tiles, {0, w.channels}, inputs_,
-                                 /*packed=*/false, frame.At(inputs_at_, thread));
+      TransformInputs(InputsOf(frame.At(op_.x), w), tiles, {0, w.channels}, inputs_,
+                      frame.At(inputs_at_, thread));
       for (int64_t i = part.begin; i < part.end; ++i) Convolve(frame, thread, tiles, filters_[i]);
     });
     if (op_.activation.kind == ActivationKind::kRelu) return;
@@ -278,9 +139,7 @@ class Correlator {
         channels_(Split::Evenly(op.window.channels, 144, kLineFloats)),
         filters_(Split::Evenly(op.filters, 128, kPanelColumns)),
         tiles_(Split::Evenly(op.images * Tiling(op.window).per_image(), 64)),
-        shares_(Split::Evenly(
-            tiles_.count(),
-            DivideUp(tiles_.count(), DivideUp(4, channels_.count() * filters_.count())))),
+        shares_(CutShares(tiles_.count(), channels_.count() * filters_.count())),
         inputs_(tiles_.size, channels_.size),
         slopes_(tiles_.size, filters_.size),
         sums_(channels_.size, filters_.size),
@@ -307,17 +166,21 @@ class Correlator {
   }
 
  private:
+  // From 4 to 32 tasks, as far as each then has 8 runs of tiles to repay its own sums.
+  static Split CutShares(int64_t runs, int64_t blocks) {
+    const int64_t shares = std::clamp(runs / 16 * 2, DivideUp(4, blocks), DivideUp(32, blocks));
+    return Split::Evenly(runs, DivideUp(runs, shares));
+  }
+
   int64_t size() const { return 9 * int64_t{op_.window.channels} * op_.filters; }
 
   void Sum(const Frame& frame, int thread, Range share, Range channels, Range filters) const {
     const Window& w = op_.window;
     float *inputs = frame.At(inputs_at_, thread), *slopes = frame.At(slopes_at_, thread);
     for (int64_t i = share.begin; i < share.end; ++i) {
-      TransformTiles<FromInputs>(InputsOf(frame.At(op_.x), w), tiles_[i], channels, inputs_,
-                                 /*packed=*/false, inputs);
-      TransformTiles<FromOutputs>(
-          {frame.At(op_.dy), Tiling(w), w.out_height, w.out_width, op_.filters}, tiles_[i], filters,
-          slopes_, /*packed=*/true, slopes);
+      TransformInputs(InputsOf(frame.At(op_.x), w), tiles_[i], channels, inputs_, inputs);
+      TransformSlopes({frame.At(op_.dy), Tiling(w), w.out_height, w.out_width, op_.filters},
+                      tiles_[i], filters, slopes_, slopes);
       for (int point = 0; point < kPoints; ++point) {
         Upcoming next;
         if (point + 1 < kPoints) {
