@@ -382,7 +382,10 @@ OPTIMIZERS = {
 BACKENDS |= {
     f"{name}_on_torch": replace(OPTIMIZERS[name], backend="torch")
     for name in "sgd_nesterov adam_amsgrad adamw rmsprop_everything adagrad nadam adadelta".split()
-} | {"adamw_on_jax": replace(OPTIMIZERS["adamw"], backend="jax")}
+} | {
+    f"{name}_on_jax": replace((LOSSES | OPTIMIZERS)[name], backend="jax")
+    for name in ("adamw", "sparse_masked")
+}
 
 
 def scheduled(name, *arguments, **options):

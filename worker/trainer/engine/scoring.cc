@@ -38,7 +38,7 @@ void EmitScore(Tape& tape, const Measure& measure, Score op, Ref gradient = {}) 
   }
   op.rule = measure.rule;
   op.prediction = b.Use(tape.Value(measure.prediction));
-  op.mask = b.Use(tape.Value(measure.mask));
+  if (measure.masked_in_training || !tape.training()) op.mask = b.Use(tape.Value(measure.mask));
   op.weights = StagedFeed(tape, measure.weights);
   op.rows_per_weight = measure.rows_per_weight;
   op.gradient = b.Use(gradient);
@@ -72,7 +72,8 @@ void EmitCounts(Tape& tape, const Measure& metric, const Confusion& confusion, i
 // Whether the loss's pass over its logits can also give the metric.
 bool RidesOn(const Measure& metric, const Measure& loss) {
   return metric.rule.kind == ScoreKind::kAccuracy && metric.weights == kAbsent &&
-         loss.rule.labels && metric.prediction == loss.prediction && metric.target == loss.target;
+         metric.masked_in_training && loss.rule.labels && metric.prediction == loss.prediction &&
+         metric.target == loss.target;
 }
 
 // Whether the gradient of a model's only loss may overwrite its prediction, which for a large

@@ -47,6 +47,7 @@ struct Measure {
   // The output, or the logits behind it, as [rows, columns] for each example.
   TensorId prediction = kAbsent;
   TensorId mask = kAbsent;
+  bool masked_in_training = true;  // On JAX, an output's mask does not reach training's metrics.
   int64_t rows = 1, columns = 1;
   int target = kAbsent;   // An index into Model::feeds().
   int weights = kAbsent;  // The same, if it has sample weights.

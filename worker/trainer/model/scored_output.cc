@@ -138,6 +138,7 @@ absl::StatusOr<Measure> ScoredOutput::Metric(Json given, bool weighted) const {
                        labels_ ? "class numbers" : "targets", " of the output '", name_, "'");
   }
   metric.counts_weights = true;
+  metric.masked_in_training = backend_ != KerasBackend::kJax || value_.mask == kAbsent;
   return Bind(std::move(metric), weighted, /*altered=*/false);
 }
 
