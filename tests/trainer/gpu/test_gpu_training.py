@@ -29,11 +29,13 @@ def test_a_gpu_without_bfloat16_trains_in_float32_and_says_so(tmp_path):
     train(tmp_path, "hip", *flags)
     prepare(tmp_path, "augmented_cnn", 4, policy="mixed_bfloat16")
     assert "float32" in train(tmp_path, "cuda", *flags, HOST_GPU_FAIL="Generation:7")
-    assert (weights(tmp_path / "cuda.keras") == weights(tmp_path / "hip.keras")).all()
+    # Not to the bit: as in Keras, the policy takes the loss from probabilities and not logits.
+    in_float32 = weights(tmp_path / "hip.keras")
+    assert abs(weights(tmp_path / "cuda.keras") - in_float32).max() < 1e-6
 
     # The stand-in now has another generation under the same name, so it needs another check.
     assert "float32" not in train(tmp_path, "cuda", *flags, XDG_CACHE_HOME=str(tmp_path / "newer"))
-    assert (weights(tmp_path / "cuda.keras") != weights(tmp_path / "hip.keras")).any()
+    assert abs(weights(tmp_path / "cuda.keras") - in_float32).max() > 1e-5
 
 
 def test_a_small_gpu_budget_splits_the_batch_and_changes_nothing(tmp_path):
