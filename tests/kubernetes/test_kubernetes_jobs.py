@@ -150,7 +150,7 @@ def test_fit_checks_its_files_in_a_pod_that_has_the_jobs_mounts(cluster, tmp_pat
 def test_fit_falls_back_to_keras_when_the_pod_finds_a_layer_that_the_trainer_lacks(user):
     program = """
 import keras, numpy as np, trainshed
-layers = [keras.Input((4,)), keras.layers.UnitNormalization(), keras.layers.Dense(1)]
+layers = [keras.Input((4,)), keras.layers.Dense(1, kernel_constraint="non_neg")]
 model = keras.Sequential(layers)
 model.compile("sgd", "mse")
 data = np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
@@ -161,8 +161,25 @@ print(list(trainshed.fit(model, *data, verbose=0, memory="2G").history))
         [sys.executable, "-c", program], cwd=user.workdir, env=env, capture_output=True, check=False
     )
     assert done.stdout == b"['loss']\n", done.stderr
-    assert re.search(b"training with Keras itself.*UnitNormalization", done.stderr)
+    assert re.search(b"training with Keras itself.*kernel_constraint", done.stderr)
     assert [job["state"] for job in user.json("list")] == ["succeeded"]
+
+
+def test_fit_with_a_callback_drives_the_trainer_in_its_pod(user):
+    program = """
+import keras, numpy as np, trainshed
+model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+data = np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
+stop = keras.callbacks.EarlyStopping("loss", min_delta=100)
+trainshed.fit(model, *data, epochs=5, callbacks=[stop], verbose=0, engine="native")
+print(stop.stopped_epoch)
+"""
+    env = user.env | {"KERAS_BACKEND": "jax", "PYTHONPATH": str(ROOT / "client/python")}
+    done = subprocess.run(
+        [sys.executable, "-c", program], cwd=user.workdir, env=env, capture_output=True, check=False
+    )
+    assert done.stdout == b"1\n", done.stderr
 
 
 def test_a_kernel_keeps_its_variables_through_a_crash_and_an_eviction(cluster, release, user):

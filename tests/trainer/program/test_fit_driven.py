@@ -187,7 +187,7 @@ def check_a_py_dataset_across_a_network(address, token, elsewhere):
         return model, {"x": Rolling(), "epochs": 3, "shuffle": False, "callbacks": callbacks}
 
     with trainshed.connect(address, token) as remote:
-        (ours, keywords), *_ = assert_fits_alike(make, client=remote)
+        (ours, keywords), *_ = assert_fits_alike(make, client=remote, python=sys.executable)
     assert_close(state_of(keras.saving.load_model("ours/last.keras")), state_of(ours))
     assert keywords["callbacks"][-1].filename == f"{elsewhere}/ours.csv"
     lines = Path(elsewhere, "ours.csv").read_text().splitlines()
@@ -231,6 +231,36 @@ def test_padded_batches_of_a_repeated_set_are_planned_anew(run):
     run(check_batches_of_many_shapes)
 
 
+def check_a_folder_of_images():
+    import keras
+
+    random = np.random.default_rng(0)
+    for index in range(10):
+        Path(f"images/{index % 2}").mkdir(parents=True, exist_ok=True)
+        keras.utils.save_img(f"images/{index % 2}/{index}.png", random.random((8, 8, 3)))
+
+    def make(_):
+        keras.utils.set_random_seed(0)
+        layers = [keras.layers.Rescaling(1 / 255), keras.layers.Conv2D(2, 3)]
+        layers += [keras.layers.BatchNormalization(), keras.layers.Flatten()]
+        model = keras.Sequential(
+            [keras.Input((6, 6, 3)), *layers, keras.layers.Dense(1, "sigmoid")]
+        )
+        model.compile("sgd", "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")])
+        training, validation = keras.utils.image_dataset_from_directory(
+            "images", batch_size=3, image_size=(6, 6), seed=1, validation_split=0.3, subset="both"
+        )
+        return model, {"x": training, "validation_data": validation.cache(), "epochs": 2}
+
+    assert_fits_alike(make)
+
+
+@pytest.mark.full
+@on("tensorflow")
+def test_a_folder_of_images(run):
+    run(check_a_folder_of_images)
+
+
 def check_generators():
     import keras
 
@@ -246,7 +276,7 @@ def check_generators():
 
     def lose_support(epoch, _):
         if epoch == 1:
-            model.layers[-1].kernel.constraint = keras.constraints.NonNeg()
+            model.layers[-1].kernel.constraint = keras.constraints.MaxNorm(0.01)
             model.compile(model.optimizer, "mse")
 
     model, data = embedding_model(), {"x": np.ones((4, 2), int), "y": -np.ones(4), "epochs": 2}
@@ -254,7 +284,7 @@ def check_generators():
     history, _, said = printed(lambda: trainshed.fit(model, **data))
     assert "going on with Keras itself" in said
     assert len(history.history["mae"]) == 2
-    assert np.min(model.layers[-1].get_weights()[0]) == 0
+    assert np.linalg.norm(model.layers[-1].get_weights()[0]) < 0.011
     model = embedding_model()
     with pytest.raises(trainshed.Unsupported, match="constraint"):
         trainshed.fit(model, **data, engine="native")
@@ -273,7 +303,7 @@ def test_generators_and_what_goes_wrong_in_mid_run(run):
     run(check_generators)
 
 
-def check_bounded_memory():
+def check_bounded_memory(memory):
     import keras
     import tensorflow as tf
 
@@ -283,7 +313,7 @@ def check_bounded_memory():
     model.compile("sgd", "mse")
     # 1.5 GiB, and a whole batch has 512 MiB of activations and their gradients.
     data = tf.data.Dataset.range(1536).map(lambda _: (tf.ones((128, 128, 16)), 1.0)).batch(64)
-    history, _, said = printed(lambda: trainshed.fit(model, data, engine="native", memory="1GiB"))
+    history, _, said = printed(lambda: trainshed.fit(model, data, engine="native", memory=memory))
     assert "micro-batches" in said
     assert history.params["steps"] == 24
     assert float(model(np.ones((1, 128, 128, 16)))[0, 0]) == pytest.approx(1, abs=0.1)
@@ -291,9 +321,12 @@ def check_bounded_memory():
 
 @pytest.mark.full
 @on("tensorflow")
-def test_a_set_that_is_larger_than_the_budget(run, shed):
-    run(check_bounded_memory)
-    assert len(shed.json("list")[0]["attempts"]) == 1
+@pytest.mark.parametrize(("cap", "host"), [("1GiB", "2G"), (None, "1G")])
+def test_a_set_that_is_larger_than_the_cap_or_the_host(process, shed, cap, host):
+    shed.start("--host-memory", host)
+    process(shed, check_bounded_memory, cap)
+    [attempt] = shed.json("list")[0]["attempts"]
+    assert attempt["host_budget_bytes"] == 2**30
 
 
 def test_the_job_needs_no_grpc_and_leaves_the_gpu_to_the_trainer():

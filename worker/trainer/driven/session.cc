@@ -77,9 +77,9 @@ absl::Status PrintNeeds(const Settings& settings) {
   if (!request.is_object()) return BadInput("--driven is not a JSON object");
   ASSIGN_OR_RETURN(const Task task, OpenForBatches(settings, request));
   ASSIGN_OR_RETURN(const std::string text, DescribeNeeds(task, settings));
-  // "least" stays the trainer's own: the driver's share is an estimate, and no ground to refuse.
+  // "least_host" is left alone: the driver's share is an estimate, and no ground to refuse a cap.
   Message needs = Message::parse(text);
-  for (const char* size : {"minimum", "preferred"}) {
+  for (const char* size : {"least", "minimum", "preferred"}) {
     needs["cpu"][size] = needs["cpu"][size].get<Bytes>() + CountIn(request, "other_bytes");
   }
   return WriteAll(STDOUT_FILENO, needs.dump() + "\n");

@@ -6,6 +6,9 @@ import dataclasses
 import json
 from typing import Any
 
+import keras
+from keras.src.trainers.epoch_iterator import EpochIterator
+
 from trainshed.errors import InvalidOption, JobFailed, Unsupported
 from trainshed.files.temporary import scratch_folder
 from trainshed.fitting import model_file
@@ -50,6 +53,8 @@ def fit(call: FitCall, *, may_use_keras: bool) -> Any:
     """Raises Unsupported with the model unchanged. Once the job has started, that is only for a
     batch or a callback's change that could not be foreseen, and only unless it `may_use_keras`."""
     model, keywords = call.model, call.keywords
+    if not hasattr(EpochIterator, "reset"):
+        raise Unsupported(f"data sets and callbacks need a newer Keras than {keras.__version__}")
     check_stream(keywords.get("validation_data"))
     sample = sample_of(call)
     if not model.built:

@@ -104,7 +104,8 @@ class Work:
 
 def _train(model: Any, keywords: dict[str, Any], work: Work) -> dict[str, Any]:
     """The first two are in `work` too. As arguments they tell this job's size from others'."""
-    return work.run(lambda complete: model.fit(**complete))
+    # A subclass's `fit` may have other names for the data.
+    return work.run(lambda given: model.fit(given.pop("x"), given.pop("y"), **given))
 
 
 def drive_trainer(

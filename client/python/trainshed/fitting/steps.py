@@ -241,7 +241,8 @@ class TrainerSteps:
         batch_bytes = sum(array.nbytes for array in batch.arrays())
         least = self._process.memory_of_others() + _PYTHONS_MARGIN + batch_bytes
         more = _PYTHONS_MARGIN + _BATCHES_AHEAD * batch_bytes + bytes_of(self._model.weights)
-        return [least + more, least]
+        # A budget that is no cap can still grow for Python.
+        return [least + more, least, *([] if self._process.is_capped else [0])]
 
     def _check(self, answer: dict[str, Any]) -> None:
         if "refusal" not in answer:

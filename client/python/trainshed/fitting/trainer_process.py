@@ -59,6 +59,7 @@ class TrainerProcess:
             )
         # What the trainer is to keep the whole job within, or 0.
         self.budget = int(self.environment.get("TRAINSHED_HOST_BUDGET_BYTES", 0))
+        self.is_capped = "TRAINSHED_HOST_CAP_BYTES" in self.environment
 
     def close(self) -> None:
         # Forks of this process, such as a loader's workers, keep the socket open.
