@@ -139,7 +139,9 @@ class _Fit:
         first_generators = settings.capture(only=GENERATORS)[0]
         callbacks.on_train_begin()
         first = model._initial_epoch or given["initial_epoch"]
-        if is_stream(given["x"]) and given["initial_epoch"] < first < given["epochs"]:
+        # Whole epochs of arrays depend only on the random generators, which have been restored.
+        has_place = is_stream(given["x"]) or given["steps_per_epoch"]
+        if has_place and given["initial_epoch"] < first < given["epochs"]:
             self._replay(first - given["initial_epoch"], first_generators)
         logs = None
         for epoch in range(first, given["epochs"]):
