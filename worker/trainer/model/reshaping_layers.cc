@@ -7,15 +7,21 @@
 namespace trainshed::trainer {
 namespace {
 
+// Even to the same shape it makes a new tensor, in which a loss no longer sees a softmax.
+Value AddReshape(LayerCall& call, Shape shape) {
+  const TensorId x = call.input().tensor, y = Algebra(call).Reshape(x, std::move(shape));
+  return {y != x ? y : call.AddNode(layer::Reshape{}, {x}, call.input_shape())};
+}
+
 Value ReadFlatten(LayerCall& call) {
   if (!call.ExpectRank(0, kMaxRank)) return {};
   call.Choice("data_format", {"channels_last"});
-  return {Algebra(call).Reshape(call.input().tensor, {-1})};
+  return AddReshape(call, {-1});
 }
 
 Value ReadReshape(LayerCall& call) {
   if (!call.ExpectRank(0, kMaxRank)) return {};
-  return {Algebra(call).Reshape(call.input().tensor, call.Integers("target_shape"))};
+  return AddReshape(call, call.Integers("target_shape"));
 }
 
 Value ReadPermute(LayerCall& call) {
