@@ -35,6 +35,12 @@ def columns_of_indices(x):
     )
 
 
+def encodings(x):
+    modes = [L.CategoryEncoding(9, mode)(x) for mode in ("one_hot", "multi_hot", "count")]
+    lone = L.CategoryEncoding(9, "one_hot")(x[:, :1])
+    return side_by_side([*modes, lone, keras.ops.one_hot(x, 5, axis=1)])
+
+
 OPERATORS = {
     "arithmetic": of_two(
         lambda ops, a, b: [
@@ -117,6 +123,7 @@ OPERATORS = {
         (2, 1, 3),
     ),
     "resized": of_two(lambda ops, a, _: [ops.image.resize(a, (4, 9)), _], IMAGE),
+    "encodings": graph([(3,)], encodings, "int32"),
     "own_mask": graph([SEQUENCE], own_mask),
     "computed_indices": graph([(3,)], columns_of_indices, "int32"),
 }

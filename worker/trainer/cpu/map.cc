@@ -171,13 +171,13 @@ void WriteTile(const MapPlan& plan, MapTile tile, const float* values, float* ou
       for (int64_t c = 0; c < tile.columns; ++c) {
         to[c * across] = scale * values[c] + (plan.op.accumulate ? to[c * across] : 0);
       }
-    } else if (plan.op.accumulate) {
-#pragma omp simd
-      for (int64_t c = 0; c < tile.columns; ++c) to[c] += scale * values[c];
-    } else {
-#pragma omp simd
-      for (int64_t c = 0; c < tile.columns; ++c) to[c] = scale * values[c];
+      continue;
     }
+    Specialize<false, true>(plan.op.accumulate, [=](auto accumulate) {
+#pragma omp simd
+      for (int64_t c = 0; c < tile.columns; ++c)
+        to[c] = scale * values[c] + (accumulate ? to[c] : 0);
+    });
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <numeric>
 #include <string>
 #include <utility>
 
@@ -119,6 +120,17 @@ TensorId Algebra::Activate(TensorId x, Activation activation) {
 TensorId Algebra::Clip(TensorId x, float low, float high) {
   const TensorId capped = Map(MapFunction::kMinimum, {x, Fill(high)});
   return Map(MapFunction::kMaximum, {capped, Fill(low)});
+}
+
+TensorId Algebra::OneHot(TensorId x, int32_t classes) {
+  if (classes > 1 << 20) call_.Refuse("so many classes");
+  if (!call_.ok()) return kAbsent;
+  Constant numbers{{classes}, std::vector<float>(classes)};
+  std::iota(numbers.values.begin(), numbers.values.end(), 0.0f);
+  Shape shape = ShapeOf(x);
+  shape.push_back(1);
+  const TensorId column = Reshape(Map(MapFunction::kTruncate, {x}), shape);
+  return Map(MapFunction::kEqual, {column, Of(numbers)});
 }
 
 TensorId Algebra::Relu(TensorId x) {

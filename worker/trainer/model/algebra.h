@@ -54,6 +54,8 @@ class Algebra {
   TensorId Clip(TensorId x, float low, float high);
   // 1 where it is not 0.
   TensorId Truth(TensorId x) { return call_.AddMask(x, ShapeOf(x), 0); }
+  // Adds a last axis, which is all zeros for a number that is no class.
+  TensorId OneHot(TensorId x, int32_t classes);
   // With the options of Keras's ReLU.
   TensorId Relu(TensorId x);
 

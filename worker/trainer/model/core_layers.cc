@@ -82,6 +82,20 @@ Value ReadEmbedding(LayerCall& call) {
   return {call.AddNode(layer::Embedding{call.AddVariable("embeddings", table)}, {x}, shape), mask};
 }
 
+Value ReadCategoryEncoding(LayerCall& call) {
+  enum Mode { kMultiHot, kOneHot, kCount };
+  const int mode = call.Choice("output_mode", {"multi_hot", "one_hot", "count"});
+  if (!call.ExpectRank(0, kMaxRank)) return {};
+  const Shape shape = call.input_shape();
+  if (mode != kOneHot && shape.size() != 1) call.Refuse("examples that are not vectors");
+  Algebra algebra(call);
+  const TensorId y = algebra.OneHot(call.input().tensor, call.Positive("num_tokens"));
+  const int last = static_cast<int>(shape.size()) - 1;
+  if (mode == kOneHot) return {last >= 0 && shape.back() == 1 ? algebra.DropAxes(y, {last}) : y};
+  const MapFunction fold = mode == kCount ? MapFunction::kAdd : MapFunction::kMaximum;
+  return {algebra.DropAxes(algebra.Fold(fold, y, {0}), {0})};
+}
+
 Value ReadMasking(LayerCall& call) {
   if (!call.ExpectRank(1, kMaxRank)) return {};
   const Shape shape = call.input_shape();
@@ -181,6 +195,7 @@ Value ReadActivityRegularization(LayerCall& call) {
 constexpr LayerReader kCoreReaders[] = {
     {"Activation", ReadActivation},
     {"ActivityRegularization", ReadActivityRegularization},
+    {"CategoryEncoding", ReadCategoryEncoding},
     {"Dense", ReadDense},
     {"Dropout", ReadDropout},
     {"ELU", [](LayerCall& call) { return AddSloped(call, ActivationKind::kElu, "alpha", 1); }},

@@ -33,9 +33,9 @@ std::string_view NounOf(Json layer) {
   return ModuleOf(layer) == "keras.layers" ? "layer" : "model";
 }
 
-Place FirstListing(const Graph& graph, Place place) {
+Place FirstListing(const Graph& graph, const Place& place) {
   const auto first = graph.first_listings.find(place.path);
-  return first == graph.first_listings.end() ? std::move(place) : first->second;
+  return first == graph.first_listings.end() ? place : first->second;
 }
 
 }  // namespace
@@ -91,11 +91,11 @@ Place Place::Child(std::string_view name, int position) const {
   return child;
 }
 
-LayerCall::LayerCall(Graph& graph, Json layer, Place place, std::vector<Value> inputs,
+LayerCall::LayerCall(Graph& graph, Json layer, const Place& place, std::vector<Value> inputs,
                      Arguments arguments)
     : Options(layer, NounOf(layer), ModuleOf(layer)),
       graph_(graph),
-      place_(FirstListing(graph, std::move(place))),
+      place_(FirstListing(graph, place)),
       inputs_(std::move(inputs)),
       arguments_(std::move(arguments)) {
   if (++graph_.calls > static_cast<int64_t>(kMaxNodes)) Refuse("a model of so many layers");

@@ -61,7 +61,7 @@ class LayerCall : public Options {
  public:
   // Reads the options that every layer has. `inputs` are the tensors of the first argument, with
   // the masks that the argument "mask" gave them.
-  LayerCall(Graph& graph, Json layer, Place place, std::vector<Value> inputs,
+  LayerCall(Graph& graph, Json layer, const Place& place, std::vector<Value> inputs,
             Arguments arguments = {});
 
   Graph& graph() const { return graph_; }

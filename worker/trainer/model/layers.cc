@@ -34,9 +34,9 @@ absl::StatusOr<std::vector<Value>> ReadModel(Graph& graph, Json model, std::vect
   return outputs;
 }
 
-absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, Place place,
+absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, const Place& place,
                                             std::vector<Value> inputs, Arguments arguments) {
-  LayerCall call(graph, layer, std::move(place), std::move(inputs), std::move(arguments));
+  LayerCall call(graph, layer, place, std::move(inputs), std::move(arguments));
   const LayerReader* reader = FindReader(call.class_name(), IsOperation(layer));
   if (call.place().order.size() > kDeepestNesting) call.Refuse("nesting so deep");
   if (reader == nullptr) call.RefuseClass();
@@ -45,9 +45,10 @@ absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, Place plac
   return call.FinishCall(reader->read(call));
 }
 
-absl::StatusOr<Value> ReadLayer(Graph& graph, Json layer, Place place, std::vector<Value> inputs) {
+absl::StatusOr<Value> ReadLayer(Graph& graph, Json layer, const Place& place,
+                                std::vector<Value> inputs) {
   ASSIGN_OR_RETURN(const std::vector<Value> outputs,
-                   ReadCall(graph, layer, std::move(place), std::move(inputs)));
+                   ReadCall(graph, layer, place, std::move(inputs)));
   if (outputs.size() == 1) return outputs[0];
   Options options(layer, "layer", layer["module"].text());
   options.Refuse("several outputs");

@@ -18,10 +18,11 @@ namespace trainshed::trainer {
 absl::StatusOr<std::vector<Value>> ReadModel(Graph& graph, Json model, std::vector<Value> inputs);
 
 // Adds one call of `layer`, which may be a whole model, and returns its outputs. Needs an input.
-absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, Place place,
+absl::StatusOr<std::vector<Value>> ReadCall(Graph& graph, Json layer, const Place& place,
                                             std::vector<Value> inputs, Arguments arguments = {});
 // The same, where the layer must have one output.
-absl::StatusOr<Value> ReadLayer(Graph& graph, Json layer, Place place, std::vector<Value> inputs);
+absl::StatusOr<Value> ReadLayer(Graph& graph, Json layer, const Place& place,
+                                std::vector<Value> inputs);
 
 struct LayerReader {
   std::string_view class_name;

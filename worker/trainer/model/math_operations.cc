@@ -208,24 +208,25 @@ Value ReadReduction(LayerCall& call, const Fold& fold) {
 
 template <MapFunction kFold>
 Value ReadFold(LayerCall& call) {
-  return ReadReduction(call,
-                       [](Algebra& a, TensorId x, auto axes) { return a.Fold(kFold, x, axes); });
+  return ReadReduction(
+      call, [](Algebra& a, TensorId x, const auto& axes) { return a.Fold(kFold, x, axes); });
 }
 
 Value ReadMean(LayerCall& call) {
-  return ReadReduction(call, [](Algebra& a, TensorId x, auto axes) { return a.Mean(x, axes); });
+  return ReadReduction(call,
+                       [](Algebra& a, TensorId x, const auto& axes) { return a.Mean(x, axes); });
 }
 
 template <bool kRoot>
 Value ReadVariance(LayerCall& call) {
-  return ReadReduction(call, [](Algebra& algebra, TensorId x, auto axes) {
+  return ReadReduction(call, [](Algebra& algebra, TensorId x, const auto& axes) {
     const TensorId variance = algebra.MeanSquare(algebra.Add(x, algebra.Mean(x, axes), -1), axes);
     return kRoot ? algebra.Sqrt(variance) : variance;
   });
 }
 
 Value ReadNorm(LayerCall& call) {
-  return ReadReduction(call, [&](Algebra& algebra, TensorId x, auto axes) {
+  return ReadReduction(call, [&](Algebra& algebra, TensorId x, const auto& axes) {
     // For a matrix, an order of 2 means its largest singular value.
     if (!call.Get("ord").null() && (call.Get("ord").number() != 2 || axes.size() > 1)) {
       call.RefuseOption("ord");
@@ -236,7 +237,7 @@ Value ReadNorm(LayerCall& call) {
 
 template <MapFunction kFold>
 Value ReadAnyOrAll(LayerCall& call) {
-  return ReadReduction(call, [&](Algebra& algebra, TensorId x, auto axes) {
+  return ReadReduction(call, [&](Algebra& algebra, TensorId x, const auto& axes) {
     // Masking's mask is spelled any(x != value, -1), which one MakeMask gives.
     const Node* producer = ProducerOf(call.graph().model, x);
     const auto* mask =

@@ -169,6 +169,7 @@ Value ReadTake(LayerCall& call) {
   if (!indices || indices->values.size() > 256) call.Refuse("indices other than a few constants");
   if (!indices || !call.ok()) return {};
   std::vector<TensorId> parts;
+  parts.reserve(indices->values.size());
   for (const float value : indices->values) {
     const auto index = static_cast<int64_t>(std::clamp(value, -0x1p31f, 0x1p31f));
     parts.push_back(in.Slice(in.x, axis, {index < 0 ? index + in.shape[axis] : index, 1}));
@@ -295,6 +296,13 @@ Value ReadBroadcastTo(LayerCall& call) {
   return {in.Repeat(in.x, times, /*each_element=*/true)};
 }
 
+Value ReadOneHot(LayerCall& call) {
+  Moved in(call);
+  call.RefuseIfSet("sparse");
+  const int axis = in.Axis("axis", in.rank + 1, -1);
+  return {in.MoveBack(in.OneHot(in.x, call.Positive("num_classes")), {axis})};
+}
+
 Value ReadResizeOperation(LayerCall& call) {
   if (!call.ExpectRank(3, 3)) return {};
   const std::vector<int32_t> size = call.Positives("size", 2, 0);
@@ -308,6 +316,7 @@ constexpr LayerReader kShapeReaders[] = {
     {"Flip", ReadFlip},
     {"GetItem", ReadGetItem},
     {"Moveaxis", ReadMoveaxis},
+    {"OneHot", ReadOneHot},
     {"Pad", ReadPadOperation},
     {"Repeat", ReadRepeat},
     {"Reshape", ReadReshapeOperation},
