@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <variant>
@@ -119,13 +120,15 @@ class RecomputingPlans {
   // Starts from what `budget` leaves for the pass, given the rest of `whole`, and lowers that for
   // as long as packing wastes too much.
   std::optional<Plan> Within(Footprint budget, const Plan& whole) const {
-    Bytes limit = whole.arena - layout_.lasting_bytes - Excess(whole, budget);
-    for (int attempt = 0; attempt < 12; ++attempt) {
+    Bytes limit = ArenaWithin(budget, whole) - layout_.lasting_bytes;
+    for (int attempt = 1; attempt <= 12; ++attempt) {
       std::optional<RecomputingPass> pass = RecomputeWithin(graph_, limit);
       if (!pass) break;
+      const Bytes peak = pass->peak, percent = peak / 100 + 1;
       Plan plan = Make(*std::move(pass));
       if (Fits(plan, budget)) return plan;
-      limit -= std::clamp(Excess(plan, budget), limit / 100, limit / 100 * (2 + attempt));
+      limit = peak - std::clamp(plan.arena - ArenaWithin(budget, plan), percent * attempt / 2,
+                                percent * (1 + attempt));
     }
     return std::nullopt;
   }
@@ -134,8 +137,16 @@ class RecomputingPlans {
   // The server gives planning only seconds.
   static constexpr size_t kMostStepsToRetry = 2500;
 
-  static Bytes Excess(const Plan& plan, Footprint budget) {
-    return std::max(plan.footprint.host - budget.host, plan.footprint.device - budget.device);
+  // The largest arena, up to its own, with which `plan` would fit. A GPU rounds it up to pages.
+  Bytes ArenaWithin(Footprint budget, const Plan& plan) const {
+    const Bytes code = plan.footprint.host - costs_.FootprintOf(plan.arena, plan.slot).host;
+    Bytes fits = 0, too_much = plan.arena + 1;
+    while (too_much - fits > 1) {
+      const Bytes arena = std::midpoint(fits, too_much);
+      const Footprint size = costs_.FootprintOf(arena, plan.slot);
+      (size.host + code <= budget.host && size.device <= budget.device ? fits : too_much) = arena;
+    }
+    return fits;
   }
 
   Plan Make(RecomputingPass pass) const {
