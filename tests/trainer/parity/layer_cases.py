@@ -237,6 +237,13 @@ GRAPHS = {
     ),
     "shared_layer": graph([(3,)], reused_later),
     "shared_norm": graph([(3,), (3,)], lambda x, y: twice(L.LayerNormalization(), x, y)),
+    "shared_batch_norm_added": graph(
+        [(3,), (3,)],
+        lambda x, y: L.Dense(2)(
+            L.Add()([(norm := L.BatchNormalization(momentum=0.5))(x), norm(y)])
+        ),
+        mixes_examples=True,
+    ),
     "shared_batch_norm": graph(
         [(3,), (3,)],
         lambda x, y: twice(L.BatchNormalization(momentum=0.5), x, y),

@@ -236,8 +236,16 @@ CASES = DIFFERENTIATED | {
     for name in ("lstm_last", "gru_both_ways", "attention_causal")
 }
 
+
+def attention_after_dropout(x):
+    x = L.Masking()(x)
+    dropped = L.Dropout(0.5)(x)
+    return L.Add()([x, heads()(dropped, dropped)])
+
+
 # By the words that the refusal must hold.
 REFUSED = {
+    "after its Dropout": graph([SEQUENCE], attention_after_dropout, padding=0),
     "reset_after=False": lone(SEQUENCE, lambda: L.GRU(2, reset_after=False)),
     "StackedRNNCells": lone(SEQUENCE, lambda: L.RNN([L.GRUCell(2), L.GRUCell(2)])),
     "attention_axes": attending(lambda: heads(attention_axes=1), (3, 4, 2)),

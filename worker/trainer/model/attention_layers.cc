@@ -207,14 +207,21 @@ int AttentionAxes(LayerCall& call) {
 void DropInputMasks(LayerCall& call, const Attended& in) {
   const Model& model = call.graph().model;
   for (const Value& input : {in.query, in.key, in.value}) {
+    bool behind_dropout = false;
     for (TensorId id = input.tensor; id != kAbsent;) {
       const Node* producer = ProducerOf(model, id);
       const bool made = producer != nullptr;
       if (made && producer->bfloat16 != model.nodes.back().bfloat16) break;
-      call.DropMask(id);
-      // An Identity, or a Dropout of 0, returns the very tensor that it was given.
-      const bool same =
-          made && input.mask != kAbsent && std::holds_alternative<layer::Reshape>(producer->layer);
+      if (behind_dropout) {
+        call.graph().unmasked_in_evaluation.insert(id);
+      } else {
+        call.DropMask(id);
+      }
+      // An Identity returns the very tensor that it was given, as a Dropout does in evaluation.
+      const bool dropout = made && std::holds_alternative<layer::Dropout>(producer->layer);
+      const bool same = made && input.mask != kAbsent &&
+                        (dropout || std::holds_alternative<layer::Reshape>(producer->layer));
+      behind_dropout |= dropout;
       id = same ? producer->inputs[0] : kAbsent;
     }
   }

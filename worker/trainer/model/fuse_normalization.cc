@@ -1,5 +1,6 @@
 #include "worker/trainer/model/fuse_normalization.h"
 
+#include <map>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -35,9 +36,13 @@ bool AbsorbSum(Node& normalize, const Node& next) {
 
 void FuseNormalization(Model& model, std::span<const TensorId> kept) {
   std::vector<int> readers(model.tensors.size());
+  // The calls of a shared layer move its statistics in turn, and so must keep their order.
+  std::map<VariableId, int> calls;
   for (const TensorId id : kept) ++readers[id];
   for (const Node& node : model.nodes) {
     for (const TensorId id : node.inputs) ++readers[id];
+    if (const auto* normalize = std::get_if<layer::Normalize>(&node.layer))
+      ++calls[normalize->mean];
   }
   std::vector<Node*> open(model.tensors.size());  // The producers that may yet absorb their reader.
   for (Node& node : model.nodes) {
@@ -53,7 +58,7 @@ void FuseNormalization(Model& model, std::span<const TensorId> kept) {
     }
     const auto* normalize = std::get_if<layer::Normalize>(&node.layer);
     if (normalize != nullptr && normalize->kind != NormKind::kLayer &&
-        normalize->activation.kind == ActivationKind::kLinear) {
+        calls[normalize->mean] == 1 && normalize->activation.kind == ActivationKind::kLinear) {
       open[node.output] = &node;
     }
   }

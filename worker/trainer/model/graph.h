@@ -50,6 +50,8 @@ struct Graph {
   // For each later listing of a shared layer, by its path: the first, which has the variables.
   std::map<std::string, Place> first_listings;
   std::set<TensorId> unmasked;  // See LayerCall::DropMask.
+  // Keras takes the masks off these only while it evaluates, so no later layer may read them.
+  std::set<TensorId> unmasked_in_evaluation;
   uint32_t streams = 0;
   int64_t calls = 0;
   double elements = 0;  // Of one example's tensors, and of the variables.

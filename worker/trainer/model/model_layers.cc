@@ -203,6 +203,9 @@ class FunctionalReader {
       return {};
     }
     const Value value = outputs[history.output];
+    if (value.mask != kAbsent && model_.graph().unmasked_in_evaluation.contains(value.tensor)) {
+      model_.Refuse("reading a masked tensor again after its Dropout went into MultiHeadAttention");
+    }
     return model_.graph().unmasked.contains(value.tensor) ? Value{value.tensor} : value;
   }
 
