@@ -41,9 +41,9 @@ TEST_F(AwaitedMemoryTest, TheSameHoldsOnAGpu) {
   const JobId holder = submit({GiB(10), GiB(10)});
   const JobId job = submit(Awaiting(GiB(12)));
   EXPECT_FALSE(Of(job).running);
-  End(holder);
+  Finish(holder);
   EXPECT_EQ(BudgetOf(job), GiB(12));
-  End(job);
+  Finish(job);
   EXPECT_EQ(BudgetOf(submit(Awaiting(GiB(40)))), GiB(16));
 }
 
