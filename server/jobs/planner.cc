@@ -19,6 +19,7 @@
 #include "base/status_macros.h"
 #include "base/text.h"
 #include "base/trainer_protocol.h"
+#include "base/units.h"
 #include "nlohmann/json.hpp"
 #include "server/machine/capped_child.h"
 
@@ -56,6 +57,8 @@ std::vector<std::string> EnvironmentFor(const v1::JobSpec& spec, const Path& scr
 
 absl::Status CheckCap(Bytes cap, Bytes needed, bool whole_batches, std::string_view flag) {
   if (cap >= needed) return absl::OkStatus();
+  // The size that is shown may be rounded down, and must be enough if the user passes it.
+  if (ParseSize(FormatSize(needed)).value_or(needed) < needed) needed += needed / 200;
   return absl::InvalidArgumentError(absl::StrCat(
       "this model needs ", FormatSize(needed),
       whole_batches ? " for a batch, which it cannot split, even if it recomputes activations"
