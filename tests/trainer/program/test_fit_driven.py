@@ -13,6 +13,7 @@ import trainshed
 from fit_checks import assert_fits_alike, keras_process, on, printed
 from keras_side import assert_close, build, examples, state_of
 from relay import Relay
+from tests.trainer.gpu import host_build
 
 pytestmark = pytest.mark.release_only
 
@@ -229,6 +230,32 @@ def check_batches_of_many_shapes():
 @on("tensorflow")
 def test_padded_batches_of_a_repeated_set_are_planned_anew(run):
     run(check_batches_of_many_shapes)
+
+
+def check_on_a_gpu():
+    import keras
+
+    def make(_):
+        x = np.arange(1, 9).reshape(4, 2)
+        # Validation has another length, so the trainer opens the GPU several times.
+        keywords = {"validation_data": (x[:, :1], x[:, 0] / 9), "batch_size": 3, "shuffle": False}
+        callbacks = [keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 / (epoch + 1))]
+        keywords |= {"x": x, "y": x[:, 0] / 9, "epochs": 2, "callbacks": callbacks}
+        return embedding_model(), keywords
+
+    assert "training on cuda" in assert_fits_alike(make, device="cuda")[2]
+
+
+@pytest.mark.full
+@on("jax")
+def test_the_trainer_takes_the_gpu_within_its_plan(process, shed, gpus):
+    shed.env |= host_build.variables(shed.workdir)
+    card = gpus.add("nvidia")
+    gpus.serve(shed)
+    process(shed, check_on_a_gpu)
+    [use] = shed.json("list")[0]["attempts"][0]["devices"]
+    assert use["budget_source"] == "planned"
+    assert 0 < card.peak() <= use["budget_bytes"]
 
 
 def check_a_folder_of_images():
