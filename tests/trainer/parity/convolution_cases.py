@@ -40,6 +40,12 @@ IMAGES = {
     "average_pool_1d": between((9, 3), lambda: L.AveragePooling1D(4, 3, "same")),
     "global_max": between(IMAGE, lambda: L.GlobalMaxPooling2D(keepdims=True)),
     "global_average": between(IMAGE, lambda: L.GlobalAveragePooling2D()),
+    "global_average_channels_first": between(
+        (9, 3), lambda: L.GlobalAveragePooling1D("channels_first")
+    ),
+    "global_max_channels_first": between(
+        IMAGE, lambda: L.GlobalMaxPooling2D("channels_first", keepdims=True)
+    ),
     "conv_then_pool": stack(
         (10, 10, 1),
         lambda: [

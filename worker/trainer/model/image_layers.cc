@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "worker/trainer/model/algebra.h"
 #include "worker/trainer/model/layers.h"
 
 namespace trainshed::trainer {
@@ -206,8 +207,21 @@ Value ReadPooling(LayerCall& call) {
                        OutputShape(kAxes, window, window.channels))};
 }
 
+// Models use channels_first to pool over the last axes of any tensor.
+Value PoolLastAxes(LayerCall& call, int count, bool maximum) {
+  if (!call.ExpectRank(count + 1, count + 1)) return {};
+  Algebra algebra(call);
+  const std::vector<int> axes = count == 1 ? std::vector{1} : std::vector{1, 2};
+  const TensorId x = call.input().tensor;
+  const TensorId y = maximum ? algebra.Fold(MapFunction::kMaximum, x, axes) : algebra.Mean(x, axes);
+  return {call.Flag("keepdims", false) ? y : algebra.DropAxes(y, axes)};
+}
+
 template <int kAxes, bool kMaximum>
 Value ReadGlobalPooling(LayerCall& call) {
+  if (call.Get("data_format").text() == "channels_first" && call.input().mask == kAbsent) {
+    return PoolLastAxes(call, kAxes, kMaximum);
+  }
   if (!ExpectImages(call, kAxes)) return {};
   std::vector<int32_t> whole(kAxes);
   for (int i = 0; i < kAxes; ++i) whole[i] = static_cast<int32_t>(call.input_shape()[i]);
