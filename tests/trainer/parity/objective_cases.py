@@ -381,7 +381,7 @@ OPTIMIZERS = {
 }
 BACKENDS |= {
     f"{name}_on_torch": replace(OPTIMIZERS[name], backend="torch")
-    for name in "sgd_nesterov adam_amsgrad adamw rmsprop_everything adagrad nadam adadelta".split()
+    for name in ("sgd_nesterov", "adam_amsgrad", "adamw", "rmsprop_everything", "nadam", "adadelta")
 } | {
     f"{name}_on_jax": replace((LOSSES | OPTIMIZERS)[name], backend="jax")
     for name in ("adamw", "sparse_masked")

@@ -57,6 +57,12 @@ def build(name):
         return WORKLOADS[name].build()
     if name == "forked":
         return build_forked()
+    if name == "masked":
+        model = keras.Sequential(
+            [keras.Input((4, 3)), layers.Masking(), layers.Dense(3, "softmax")]
+        )
+        model.compile("sgd", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        return model
     middle = {
         "penalized": lambda: [layers.Dense(4, activity_regularizer="l2")],
         "normalized": lambda: [layers.Normalization()],

@@ -36,6 +36,11 @@ def said_by_trainer(shed, *words):
     return done.stderr.decode()
 
 
+def copy_as_saved_by(version, source, destination):
+    metadata = {"metadata.json": json.dumps({"keras_version": version})}
+    destination.write_bytes(zipped(members_of(source) | metadata))
+
+
 @pytest.fixture
 def forked(small, in_keras):
     """Saves the model of keras_side.build_forked, and returns its inputs, targets and weights."""
@@ -109,12 +114,27 @@ def test_files_of_releases_that_differ_are_refused(small, in_keras):
     ]:
         said = {}
         for version in (refused, accepted):
-            metadata = {"metadata.json": json.dumps({"keras_version": version})}
-            (small.workdir / "old").write_bytes(zipped(members_of(small.workdir / name) | metadata))
+            copy_as_saved_by(version, small.workdir / name, small.workdir / "old")
             said[version] = said_by_trainer(small, "old", *arrays)
         assert f"unsupported: old was saved by Keras {refused}, which {problem}" in said[refused]
         assert "save it again" in said[refused]
         assert said[accepted] == ""
+
+
+def test_metrics_count_masked_steps_as_the_files_release_does(small, in_keras):
+    in_keras(keras_side.save, "masked", small.workdir / "model.keras")
+    x, _ = keras_side.examples(100)
+    x[::2, 2:] = 0
+    keras_side.save_arrays(small.workdir, x, y := x.argmax(axis=2))
+    histories = {}
+    for version in ("3.12.0", "3.11.3"):
+        copy_as_saved_by(version, small.workdir / "model.keras", small.workdir / "old")
+        small.cli("fit", "old", *FIT[2:], *IN_ORDER, *RESULTS, "--keras-backend=tensorflow")
+        histories[version] = history_of(small)
+    # The reference is on JAX, where even the newest release counts them in training.
+    assert_as_in_keras(small, in_keras, x, y)
+    assert histories["3.12.0"]["loss"] == histories["3.11.3"]["loss"]
+    assert histories["3.12.0"]["accuracy"] != histories["3.11.3"]["accuracy"]
 
 
 def test_a_count_that_training_leaves_is_saved_as_it_was(small, in_keras):

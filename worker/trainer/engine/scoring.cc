@@ -72,8 +72,8 @@ void EmitCounts(Tape& tape, const Measure& metric, const Confusion& confusion, i
 // Whether the loss's pass over its logits can also give the metric.
 bool RidesOn(const Measure& metric, const Measure& loss) {
   return metric.rule.kind == ScoreKind::kAccuracy && metric.weights == kAbsent &&
-         metric.masked_in_training && loss.rule.labels && metric.prediction == loss.prediction &&
-         metric.target == loss.target;
+         metric.masked_in_training && metric.mask == loss.mask && loss.rule.labels &&
+         metric.prediction == loss.prediction && metric.target == loss.target;
 }
 
 // Whether the gradient of a model's only loss may overwrite its prediction, which for a large

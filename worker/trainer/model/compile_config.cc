@@ -116,6 +116,7 @@ class ObjectiveReader {
                        ", but the data has ", what, " for ", given.size()));
     }
     std::vector<std::optional<Shape>> spread;
+    spread.reserve(losses_.size());
     auto next = given.begin();
     for (const Json& loss : losses_) spread.push_back(loss.null() ? std::nullopt : *next++);
     return spread;

@@ -39,7 +39,14 @@ absl::Status CheckFileIsComplete(const KerasFile& file) {
   return NeedRelease(file, 4, "leaves options such as activity_regularizer out of its files");
 }
 
-absl::Status CheckKerasRelease(const KerasFile& file, const Model& model) {
+absl::Status FollowKerasRelease(const KerasFile& file, Model& model) {
+  const absl::Status masks = NeedRelease(file, 12, "masks a metric only where it has weights");
+  for (Measure& metric : model.metrics) {
+    if (masks.ok() || metric.mask == kAbsent) continue;
+    // The trainer gives ones to data without weights, and so cannot tell the two apart.
+    if (metric.weights != kAbsent) RETURN_IF_ERROR(masks);
+    metric.mask = kAbsent;
+  }
   if (!model.activity_penalties.empty()) {
     RETURN_IF_ERROR(
         NeedRelease(file, 14, "does not divide an activity regularizer by the batch size"));

@@ -10,10 +10,10 @@ namespace trainshed::trainer {
 // Both fail with Unimplemented, and say how to save the model again. A file that does not name its
 // release passes.
 
-// That the file's release saves every option that the trainer reads.
+// Checks that the file's release saves every option that the trainer reads.
 absl::Status CheckFileIsComplete(const KerasFile& file);
 
-// That the file's release would train `model` as the trainer does.
-absl::Status CheckKerasRelease(const KerasFile& file, const Model& model);
+// Makes `model` train as the file's release would train it, or fails.
+absl::Status FollowKerasRelease(const KerasFile& file, Model& model);
 
 }  // namespace trainshed::trainer

@@ -58,7 +58,7 @@ absl::Status LoadModel(Task& task, const Settings& settings, const DataShapes& s
     return {model.status().code(), absl::StrCat(task.file.name(), ": ", model.status().message())};
   }
   task.model = *std::move(model);
-  RETURN_IF_ERROR(CheckKerasRelease(task.file, task.model));
+  RETURN_IF_ERROR(FollowKerasRelease(task.file, task.model));
   for (const Variable& variable : task.model.variables) {
     task.variables.push_back({variable.path, variable.shape});
   }
