@@ -175,7 +175,8 @@ TEST_F(FuzzTest, CheckpointNotes) {
 
 TEST_F(FuzzTest, AModelThatIsAcceptedCanBePlanned) {
   const std::unique_ptr<Backend> backend = MakeCpuBackend(2);
-  for (const char* name : {"attention.json", "pictures.json", "sequences.json"}) {
+  for (const char* name :
+       {"attention.json", "operations.json", "pictures.json", "sequences.json"}) {
     const std::string seed = ReadFile(Path(CONFIGS_FOLDER) / name).value();
     ASSERT_EQ(ReadKerasConfig(seed).status(), absl::OkStatus());
     const Json parsed = Json::parse(seed);
