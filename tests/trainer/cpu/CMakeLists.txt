@@ -1,6 +1,6 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cc)
 trainshed_test(trainer_cpu_test
-  SOURCES ${sources}
+  SOURCES attention_test.cc convolution_test.cc dense_test.cc elementwise_test.cc map_test.cc
+          memory_test.cc normalize_test.cc recurrent_test.cc rig.cc thread_pool_test.cc
   DEPS trainer_cpu)
 
 # The same again with narrower vectors, whose kernels this machine would otherwise never run.
