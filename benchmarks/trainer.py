@@ -84,7 +84,9 @@ def _contest(name: str, policy: str, quick: bool, hopeless: Container[Peer] = ()
         trainer_timing.save(Path(folder), name, policy)
         ours = trainer_timing.time_trainer(Path(folder), name, quick=quick)
         print(f"  {name} in {policy}: {_shown(ours)}", file=sys.stderr)
-        timings = trainer_timing.time_peers(Path(folder), name, policy, quick=quick, hopeless=hopeless)
+        timings = trainer_timing.time_peers(
+            Path(folder), name, policy, quick=quick, hopeless=hopeless
+        )
         for peer, timing in timings:
             print(f"    {peer}: {_shown(timing)}", file=sys.stderr)
             peers[peer] = timing

@@ -26,7 +26,7 @@ constexpr int kTrials = 60;
   const Vector factor{};                                                 \
   Vector sums[kSums]{};                                                  \
   for (int64_t round = 0; round < kRounds; ++round) {                    \
-    _Pragma("GCC unroll 16") for (Vector& sum : sums) {                  \
+    _Pragma("GCC unroll 16") for (auto& sum : sums) {                    \
       asm volatile(instruction " %1, %1, %0" : "+v"(sum) : "v"(factor)); \
     }                                                                    \
   }
