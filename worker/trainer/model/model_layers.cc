@@ -238,6 +238,16 @@ class FunctionalReader {
     return inputs;
   }
 
+  // A nested model puts the mask that it is given on its caller's tensor, where later calls see it.
+  void LeaveMaskOn(Value masked) {
+    model_.graph().unmasked.erase(masked.tensor);
+    for (std::vector<Value>& outputs : std::views::values(results_)) {
+      for (Value& value : outputs) {
+        if (value.tensor == masked.tensor) value.mask = masked.mask;
+      }
+    }
+  }
+
   // The argument has a mask or None for each of the first few inputs.
   void GiveMasks(Options& layer, const Argument& argument, std::vector<Value>& inputs) {
     const std::vector<Json> leaves = LeavesOf(argument.json);
@@ -249,6 +259,9 @@ class FunctionalReader {
         return layer.Refuse("a mask that is not a tensor of bool");
       }
       inputs[i].mask = mask++->tensor;
+      if (layer.class_name() == "Sequential" || layer.class_name() == "Functional") {
+        LeaveMaskOn(inputs[i]);
+      }
       Shape rows = model_.TensorOf(inputs[i].tensor).shape;
       if (!rows.empty()) rows.pop_back();
       if (const Shape given = model_.TensorOf(inputs[i].mask).shape; given != rows) {
