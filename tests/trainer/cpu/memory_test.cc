@@ -51,6 +51,19 @@ TEST(MemoryTest, StaysWithinItsEstimateAndDoesNotGrow) {
   EXPECT_LE(AnonymousBytes() - before, planned);
 }
 
+// A job may get fewer CPUs than the server had when it planned.
+TEST(MemoryTest, FewerThreadsNeedNoMoreWorkspace) {
+  for (const int64_t size : {60, 300, 700, 3000}) {
+    const Op op(Gemm{0, 0, 0, kNone, size, 500, 900, 900, 500, 500});
+    Bytes with_fewer = 0;
+    for (int threads = 1; threads <= 64; ++threads) {
+      const Bytes needed = MakeCpuBackend(threads)->costs().WorkspaceBytes(op);
+      EXPECT_GE(needed, with_fewer) << size << " rows on " << threads << " threads";
+      with_fewer = needed;
+    }
+  }
+}
+
 TEST(MemoryTest, RefusesAWorkspaceThatIsTooSmall) {
   const std::unique_ptr<Backend> backend = MakeCpuBackend(1);
   ASSERT_TRUE(backend->Allocate(MiB(3), kAlignment).ok());

@@ -46,7 +46,7 @@ class DataTest : public SampleFilesTest {
     return ArrayFile::Open(PathOf(name), name, "x").value();
   }
 
-  ExampleReader Reader(const std::string& content, Meaning meaning = {}) {
+  ExampleReader Reader(const std::string& content, const Meaning& meaning = {}) {
     return ExampleReader::Open(Array(content), meaning, root_).value();
   }
 

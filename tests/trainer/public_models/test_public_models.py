@@ -26,7 +26,7 @@ REFUSED = {
     "tables.mlp_with_a_norm_constraint": "constraint",
     "vision.next_frame_predictor": "ConvLSTM2D",
     "vision.scan_classifier": "Conv3D",
-    "vision.segmenter_with_dice_loss": "Dice|metric binary_io_u",
+    "vision.segmenter_with_dice_loss": "Dice",
 }
 # The others run on JAX.
 BACKENDS = {

@@ -25,20 +25,23 @@ Block Turned(const Block& block) { return {block.group, block.columns, block.row
 
 BlockedProduct::BlockedProduct(const Form& form, Builder& builder) : form_(form) {
   const bool bfloat16 = form_.bfloat16 = form.bfloat16 && MultipliesBfloat16();
-  const auto cut_rows = [&](int64_t most) {
-    // A transposed block starts on a cache line.
-    return Split::Evenly(form.m, most, form.transpose_a ? 48 : kStripRows);
-  };
-  // With a transposed a, the depth is long and both operands are packed for each tile.
-  rows_ = cut_rows(form.transpose_a ? 2 * kBlockRows : kBlockRows);
-  columns_ = Split::Evenly(form.n, kBlockColumns, kPanelColumns);
-  depth_ = Split::Evenly(form.k, kBlockDepthWords * (bfloat16 && !form.transpose_a ? 2 : 1),
-                         2 * kLineFloats);
+  const bool by_library = bfloat16 && builder.prefers_library();
+  // The buffers are for the largest block, however the product is then cut, so that neither a
+  // smaller batch nor fewer threads need more. With a transposed a, the depth is long and both
+  // operands are packed for each tile.
+  const int64_t rows = std::min(
+      form.m, std::max(form.transpose_a ? 2 * kBlockRows : kBlockRows, form.rows_together));
+  const int64_t columns = form.rows_together > 0 ? form.n : std::min(form.n, kBlockColumns);
+  const int64_t depth =
+      std::min(form.k, kBlockDepthWords * (bfloat16 && !form.transpose_a ? 2 : 1));
+  CutRows(rows);
+  columns_ = Split::Evenly(form.n, columns, kPanelColumns);
+  depth_ = Split::Evenly(form.k, depth, 2 * kLineFloats);
 
   // With few rows or little depth, the time goes in moving the other two sides.
   const int64_t work = std::max<int64_t>(form.m, 8) * form.n * std::max<int64_t>(form.k, 8);
-  const int64_t wanted = std::clamp<int64_t>(form.groups * work / kWorthATask, 1, kWantedTasks);
-  const auto tiles = [&] { return form.groups * rows_.count() * columns_.count(); };
+  const int64_t worthwhile = std::max<int64_t>(form.groups * work / kWorthATask, 1);
+  const int64_t wanted = std::min(worthwhile, kWantedTasks);
   int64_t shares = 1;
   // Adding up the shares must cost little beside working them out.
   while (!form.scatters_c && tiles() * shares < 2 * wanted && wanted > 1 &&
@@ -46,53 +49,53 @@ BlockedProduct::BlockedProduct(const Form& form, Builder& builder) : form_(form)
     shares *= 2;
   }
   shares_ = Split::Evenly(depth_.count(), DivideUp(depth_.count(), shares));
+  CutForTasks(wanted);
+  const int64_t all_words = form.groups * RightWords(form.k, form.n, bfloat16);
+  packs_once_ = !by_library && rows_.count() > 2 && all_words <= kMostSharedWords;
   // How c is cut changes none of its bits, unless oneDNN multiplies, so it may suit the threads.
-  const int64_t busy = bfloat16 && builder.prefers_library() ? 0 : 2 * int64_t{builder.threads()};
-  const int64_t tasks = std::max(wanted, std::min(form.groups * work / kWorthATask, busy));
-  if (form.rows_together > 0) {
-    const int64_t most = std::min(kBlockRows, DivideUp(form.m, tasks));
-    rows_ = {form.m, std::max<int64_t>(most / form.rows_together, 1) * form.rows_together};
-    columns_ = {form.n, form.n};
-  }
-  while (form.rows_together == 0 && tiles() * shares_.count() < tasks) {
-    const bool can_cut_columns = columns_.size > kPanelColumns;
-    if (rows_.size > 48 && (rows_.size > 2 * columns_.size || !can_cut_columns)) {
-      rows_ = cut_rows(DivideUp(rows_.size, 2));
-    } else if (can_cut_columns) {
-      columns_ = Split::Evenly(form.n, DivideUp(columns_.size, 2), kPanelColumns);
-    } else {
-      break;
-    }
-  }
-
+  if (!by_library) CutForTasks(std::min(worthwhile, 2 * int64_t{builder.threads()}));
   // A thread takes several tiles in a row, so that it knows what to fetch next.
   const int64_t all_tiles = tiles() * shares_.count();
   tasks_ = Split::Evenly(all_tiles, all_tiles / (int64_t{12} * builder.threads()));
 
-  const auto buffer = [&](bool needed, int64_t rows, int64_t columns) {
-    return builder.PerThread(needed ? SpreadStride(rows) * SpreadStride(columns) : 0);
+  const auto buffer = [&](bool needed, int64_t height, int64_t width) {
+    return builder.PerThread(needed ? SpreadStride(height) * SpreadStride(width) : 0);
   };
-  gathered_a_ = buffer(form.gathers_a, rows_.size, depth_.size);
-  gathered_b_ = buffer(form.gathers_b, depth_.size, columns_.size);
-  partial_ =
-      builder.Shared(shares_.count() > 1 ? shares_.count() * form.groups * form.m * form.n : 0);
-  left_ = buffer(bfloat16 || form.transpose_a, rows_.size, DepthWords(depth_.size, bfloat16));
-  if (bfloat16 && builder.prefers_library()) {
-    UseLibrary(builder);
-    return;
+  gathered_a_ = buffer(form.gathers_a, rows, depth);
+  gathered_b_ = buffer(form.gathers_b, depth, columns);
+  partial_ = builder.Shared(shares > 1 ? shares * form.groups * form.m * form.n : 0);
+  tile_ = buffer(by_library || form.scatters_c || depth_.count() > 1, rows, columns);
+  left_ = buffer(bfloat16 || form.transpose_a, rows, DepthWords(depth, bfloat16 && !by_library));
+  right_ = packs_once_  ? builder.Shared(all_words)
+           : by_library ? buffer(true, depth, columns)
+                        : builder.PerThread(RightWords(depth, columns, bfloat16));
+  if (by_library) UseLibrary(builder);
+}
+
+void BlockedProduct::CutRows(int64_t most) {
+  if (form_.rows_together > 0) {
+    rows_ = {form_.m, std::max<int64_t>(most / form_.rows_together, 1) * form_.rows_together};
+  } else {
+    // A transposed block starts on a cache line.
+    rows_ = Split::Evenly(form_.m, most, form_.transpose_a ? 48 : kStripRows);
   }
-  tile_ = buffer(form.scatters_c || shares_.size > 1, rows_.size, columns_.size);
-  const int64_t all_words = form.groups * RightWords(form.k, form.n, bfloat16);
-  packs_once_ = rows_.count() > 2 && all_words <= kMostSharedWords;
-  right_ = packs_once_ ? builder.Shared(all_words)
-                       : builder.PerThread(RightWords(depth_.size, columns_.size, bfloat16));
+}
+
+void BlockedProduct::CutForTasks(int64_t tasks) {
+  if (form_.rows_together > 0) return CutRows(std::min(rows_.size, DivideUp(form_.m, tasks)));
+  while (tiles() * shares_.count() < tasks) {
+    const bool can_cut_columns = columns_.size > kPanelColumns;
+    if (rows_.size > 48 && (rows_.size > 2 * columns_.size || !can_cut_columns)) {
+      CutRows(DivideUp(rows_.size, 2));
+    } else if (can_cut_columns) {
+      columns_ = Split::Evenly(form_.n, DivideUp(columns_.size, 2), kPanelColumns);
+    } else {
+      return;
+    }
+  }
 }
 
 void BlockedProduct::UseLibrary(Builder& builder) {
-  const int64_t depth = SpreadStride(depth_.size);
-  left_ = builder.PerThread(depth * SpreadStride(rows_.size));
-  right_ = builder.PerThread(depth * SpreadStride(columns_.size));
-  tile_ = builder.PerThread(rows_.size * columns_.size);
   const auto size = [](const Split& split, int last) {
     return last ? split.last_size() : split.size;
   };
@@ -221,9 +224,8 @@ void BlockedProduct::RunAll(const Frame& frame, const Operands& operands,
       Pack(frame, thread, operands.b, block, SharedPanels(frame, block));
     });
   }
-  const int64_t tiles = form_.groups * rows_.count() * columns_.count();
   const auto first_piece = [&](int64_t i) {
-    return Piece{block_at(i % tiles, rows_), i / tiles, shares_[i / tiles].begin};
+    return Piece{block_at(i % tiles(), rows_), i / tiles(), shares_[i / tiles()].begin};
   };
   frame.pool->Run(tasks_.count(), [&](int64_t task, int thread) {
     for (int64_t i = tasks_[task].begin; i < tasks_[task].end; ++i) {

@@ -68,6 +68,11 @@ class BlockedProduct {
     int64_t share = 0, index = 0;  // In `shares_` and `depth_`.
   };
 
+  int64_t tiles() const { return form_.groups * rows_.count() * columns_.count(); }
+  void CutRows(int64_t most);
+  // Cuts c more finely, until there are so many tasks or the blocks are too small.
+  void CutForTasks(int64_t tasks);
+
   // Runs every piece, in parallel. `place` says where a piece's sums go on a thread, and `finish`
   // follows the last piece of a share.
   void RunAll(const Frame& frame, const Operands& operands,

@@ -17,7 +17,8 @@ void TransposeSquare(Rows<const float> from, Rows<float> to, int64_t rows, int64
   using L = Lanes<kLanes>;
   typename L::Floats square[kLanes], next[kLanes];
 #pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) L::Load(square[i], from[std::min<int64_t>(i, rows - 1)], columns);
+  for (int i = 0; i < kLanes; ++i)
+    L::Load(square[i], from[std::min<int64_t>(i, rows - 1)], columns);
   [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
 #pragma GCC unroll 4
     for (int round = 1; round < kLanes; round *= 2) {

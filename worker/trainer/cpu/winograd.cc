@@ -6,6 +6,7 @@
 #include "worker/trainer/cpu/convolution.h"
 #include "worker/trainer/cpu/lanes.h"
 #include "worker/trainer/cpu/panel_product.h"
+#include "worker/trainer/cpu/window.h"
 #include "worker/trainer/cpu/winograd_tiles.h"
 
 namespace trainshed::trainer::cpu {

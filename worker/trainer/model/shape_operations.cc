@@ -194,6 +194,7 @@ Value ReadSplit(LayerCall& call) {
   }
   ends.push_back(size);
   std::vector<Value> parts;
+  parts.reserve(ends.size());
   int64_t start = 0;
   for (const int64_t end : ends) {
     parts.push_back({in.Slice(in.x, axis, RunOf(std::exchange(start, end), end, 1, size))});

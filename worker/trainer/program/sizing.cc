@@ -5,8 +5,10 @@
 #include <sys/vfs.h>
 
 #include <algorithm>
+#include <cstdlib>
 #include <span>
 
+#include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -36,6 +38,9 @@ Bytes CodeOnTmpfs() {
   Bytes total = 0;
   const auto add = [](dl_phdr_info* object, size_t /*size*/, void* sum) {
     const char* file = *object->dlpi_name == '\0' ? "/proc/self/exe" : object->dlpi_name;
+    // A job's own preloaded libraries are small, and the check before it queues does not see them.
+    const char* preloaded = std::getenv("LD_PRELOAD");
+    if (preloaded != nullptr && absl::StrContains(preloaded, file)) return 0;
     struct statfs filesystem{};
     if (statfs(file, &filesystem) != 0 || filesystem.f_type != TMPFS_MAGIC) return 0;
     for (const ElfW(Phdr) & segment : std::span(object->dlpi_phdr, object->dlpi_phnum)) {

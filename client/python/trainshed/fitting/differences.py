@@ -110,7 +110,11 @@ def _differences(live: Any, copy: Any, path: str, seen: set[int]) -> Iterator[st
         seen.add(id(live))
         # PyTorch keeps inner layers apart from the other attributes.
         ours, theirs = (vars(each) | vars(each).get("_modules", {}) for each in (live, copy))
-        for name in sorted((ours.keys() & theirs.keys()) - _IGNORED):
+        # The trainer judges a metric's dtype, and its refusal names a metric that it lacks.
+        ignored = (
+            _IGNORED | {"_dtype", "_dtype_policy"} if isinstance(live, keras.Metric) else _IGNORED
+        )
+        for name in sorted((ours.keys() & theirs.keys()) - ignored):
             if not name.startswith("_self_") and "initializer" not in name:
                 yield from _differences(ours[name], theirs[name], f"{path}.{name}", seen)
     elif isinstance(live, keras.DTypePolicy):
