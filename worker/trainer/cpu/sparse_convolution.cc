@@ -1,5 +1,6 @@
 #include "worker/trainer/cpu/sparse_convolution.h"
 
+#include <algorithm>
 #include <bit>
 
 #include "worker/trainer/cpu/blocks.h"
@@ -9,6 +10,13 @@
 
 namespace trainshed::trainer::cpu {
 namespace {
+
+// Shares out `items` among tasks that each sum a kernel's gradient, of `floats`, on their own. A
+// large kernel gets fewer, to save memory.
+Split KernelShares(int64_t items, int64_t floats) {
+  const int64_t shares = 2 * std::clamp<int64_t>((1 << 19) / floats, 1, 8);
+  return Split::Evenly(items, DivideUp(items, shares));
+}
 
 // A pixel at which one filter has a gradient.
 struct Pick {
