@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from harness import causes, python
+from harness import MIB, causes, python
 from work_jobs import (
     CRASH,
     FIRST,
@@ -160,6 +160,71 @@ def test_the_job_changes_files_as_in_a_shell_and_no_edit_is_lost(shed, held):
         "conf/model/a.json": "replaced",
     }
     assert sorted(fetched(shed, held.jobs[0]).values()) == sorted(EDITS.values())
+
+
+def run_on_a_full_disk(mounted_shed, gate, change, steps):
+    """Runs Python's `steps` once `change` has edited the project and the server's disk is full."""
+    shed = mounted_shed('mount -t tmpfs -o size=96m,mode=700 tmpfs "$TRAINSHED_HOME"')
+    write(shed.workdir, PROJECT)
+    script = """
+        import contextlib, os, sys
+        gate, filler, *steps = sys.argv[1:]
+        open(gate).read()
+        said = []
+        with open(filler, "wb", buffering=0) as file:
+            os.unlink(filler)
+            for step in steps:
+                # The server may have given back its reserve since the last step.
+                with contextlib.suppress(OSError):
+                    while True:
+                        file.write(bytes(1 << 20))
+                try:
+                    said.append(eval(step))
+                except OSError as error:
+                    said.append(error.strerror)
+        print(*said, sep="\\n")
+    """
+    job_id = shed.submit(*python(script), gate, shed.home / "filler", *steps)
+    gate.wait_for_job()
+    change(shed.workdir)
+    gate.open()
+    job = shed.wait(job_id)
+    assert causes(job) == ["none"]
+    return shed, job, output(shed, job_id).splitlines()
+
+
+def test_a_full_disk_does_not_keep_a_job_from_its_code(mounted_shed, gate):
+    def change(folder):
+        write(folder, EDITS | {"conf/model/a.json": "a longer text than it was"})
+        (folder / "train.py").unlink()
+
+    config = "'conf/model/a.json'"
+    steps = {
+        f"open({config}).read()": PROJECT["conf/model/a.json"],
+        f"open(os.open({config}, os.O_NOFOLLOW)).read()": PROJECT["conf/model/a.json"],
+        f"os.stat({config}).st_size, os.lstat({config}).st_size": "(11, 11)",
+        f"os.popen('stat -c %F,%s ' + {config}).read().strip()": "regular file,11",
+        "os.access('train.py', os.R_OK, follow_symlinks=False)": "True",
+        "__import__('importlib').import_module('src.deep.er.net').WIDTH": "1",
+        "os.popen('ls /proc/$PPID/fd -l | grep -c memfd').read().strip()": "0",
+    }
+    _, _, said = run_on_a_full_disk(mounted_shed, gate, change, steps)
+    assert said == list(steps.values())
+
+
+def test_an_edit_that_cannot_be_saved_is_not_overwritten(mounted_shed, gate):
+    edit = "#" * 40 * MIB  # More than the server's reserve.
+    steps = [
+        "open('train.py', 'w')",
+        "os.remove('train.py')",
+        "os.replace('conf/model/a.json', 'train.py')",
+    ]
+    shed, job, said = run_on_a_full_disk(
+        mounted_shed, gate, lambda folder: write(folder, {"train.py": edit}), steps
+    )
+    assert said == ["No space left on device"] * len(steps)
+    assert (shed.workdir / "train.py").read_text() == edit
+    assert not any("wrote over" in warning for warning in job["attempts"][0]["warnings"])
 
 
 def test_what_jobs_write_is_never_rolled_back(shed, held):

@@ -54,8 +54,8 @@ dirent* Extend(DIR* listing) {
 }  // namespace
 
 TRAINSHED_WRAP(DIR*, opendir, const char* path) {
-  Text buffer;
-  const char* shown = PathToRead(AT_FDCWD, path, buffer);
+  Copy copy;
+  const char* shown = PathToRead(AT_FDCWD, path, copy);
   DIR* listing = next_opendir(shown == nullptr ? path : shown);
   if (listing != nullptr) NoteOpened(dirfd(listing), O_RDONLY);
   return listing;

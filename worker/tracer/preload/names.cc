@@ -2,6 +2,8 @@
 #include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include <optional>
+
 #include "worker/tracer/preload/journal.h"
 #include "worker/tracer/preload/pins.h"
 #include "worker/tracer/preload/wrap.h"
@@ -9,29 +11,33 @@
 namespace trainshed::tracer {
 namespace {
 
-// `call` takes the path to use.
+// `call` takes the path and the flags to use.
 template <typename Function>
 int Inspect(int folder, const char* path, int flags, Function call) {
-  Text buffer;
-  const char* shown = PathToRead(folder, path, buffer);
+  Copy copy;
+  const char* shown = PathToRead(folder, path, copy);
   if (shown == nullptr && path != nullptr) return -1;
   if (struct stat link{}; shown != path && (flags & AT_SYMLINK_NOFOLLOW) != 0) {
     const KeepErrno keep;
     if (RawStat(folder, path, link, AT_SYMLINK_NOFOLLOW) && S_ISLNK(link.st_mode)) shown = path;
   }
-  return call(shown);
+  return call(shown, shown == path ? flags : flags & ~AT_SYMLINK_NOFOLLOW);
 }
 
+// `call` inspects `path` itself.
 template <typename Function>
-int Stat(int folder, const char* path, int flags, const struct stat* info, Function call) {
-  const int result = Inspect(folder, path, flags, call);
+int Stat(int folder, const char* path, int flags, struct stat* info, Function call) {
+  const int result = Inspect(folder, path, flags, [&](const char* shown, int used) {
+    if (shown == path) return call();
+    return RawStat(folder, shown, *info, used) ? 0 : -1;
+  });
   if (result == 0) NoteLookedAt(info->st_dev, info->st_ino);
   return result;
 }
 
 template <typename Function>
-int Access(int folder, const char* path, Function call) {
-  const int result = Inspect(folder, path, 0, call);
+int Access(int folder, const char* path, int flags, Function call) {
+  const int result = Inspect(folder, path, flags, call);
   if (result == 0) NoteInTheWay(folder, path);
   return result;
 }
@@ -44,10 +50,11 @@ int Made(Record::Kind kind, int folder, const char* path, int result) {
 
 template <typename Function>
 int Remove(int folder, const char* path, Function call) {
-  Pin* pin = BeforeChange(folder, path);
+  const std::optional<Pin*> pin = BeforeChange(folder, path);
+  if (!pin) return -1;
   // A file that only this job still saw is gone for it too.
-  if (call() != 0 && (pin == nullptr || errno != ENOENT)) return -1;
-  Release(pin);
+  if (call() != 0 && (*pin == nullptr || errno != ENOENT)) return -1;
+  Release(*pin);
   NoteName(Record::kRemoved, folder, path);
   return 0;
 }
@@ -56,15 +63,17 @@ int Remove(int folder, const char* path, Function call) {
 template <typename Function>
 int Rename(int old_folder, const char* old_path, int new_folder, const char* new_path,
            Function call) {
-  Pin* from = BeforeChange(old_folder, old_path);
-  Pin* to = BeforeChange(new_folder, new_path);
+  const std::optional<Pin*> from = BeforeChange(old_folder, old_path);
+  if (!from) return -1;
+  const std::optional<Pin*> to = BeforeChange(new_folder, new_path);
+  if (!to) return -1;
   int result = call(old_path);
-  if (Text buffer; result != 0 && errno == ENOENT && from != nullptr) {
-    if (const char* copy = PathToRead(old_folder, old_path, buffer)) result = call(copy);
+  if (Copy copy; result != 0 && errno == ENOENT && *from != nullptr) {
+    if (const char* shown = PathToRead(old_folder, old_path, copy)) result = call(shown);
   }
   if (result != 0) return result;
-  Release(from);
-  Release(to);
+  Release(*from);
+  Release(*to);
   NoteRenamed(old_folder, old_path, new_folder, new_path);
   return 0;
 }
@@ -72,25 +81,23 @@ int Rename(int old_folder, const char* old_path, int new_folder, const char* new
 }  // namespace
 
 // Programs that were built for a C library older than 2.33 call the forms with a version.
-#define TRAINSHED_WRAP_STAT(name, versioned, flags)                                  \
-  TRAINSHED_WRAP(int, name, const char* path, struct stat* info) {                   \
-    return Stat(AT_FDCWD, path, flags, info,                                         \
-                [&](auto shown) { return next_##name(shown, info); });               \
-  }                                                                                  \
-  TRAINSHED_WRAP(int, versioned, int version, const char* path, struct stat* info) { \
-    return Stat(AT_FDCWD, path, flags, info,                                         \
-                [&](auto shown) { return next_##versioned(version, shown, info); }); \
+#define TRAINSHED_WRAP_STAT(name, versioned, flags)                                    \
+  TRAINSHED_WRAP(int, name, const char* path, struct stat* info) {                     \
+    return Stat(AT_FDCWD, path, flags, info, [&] { return next_##name(path, info); }); \
+  }                                                                                    \
+  TRAINSHED_WRAP(int, versioned, int version, const char* path, struct stat* info) {   \
+    return Stat(AT_FDCWD, path, flags, info,                                           \
+                [&] { return next_##versioned(version, path, info); });                \
   }
 #define TRAINSHED_WRAP_STAT_AT(name, versioned)                                                \
   TRAINSHED_WRAP(int, name, int folder, const char* path, struct stat* info, int flags) {      \
     return Stat(folder, path, flags, info,                                                     \
-                [&](auto shown) { return next_##name(folder, shown, info, flags); });          \
+                [&] { return next_##name(folder, path, info, flags); });                       \
   }                                                                                            \
   TRAINSHED_WRAP(int, versioned, int version, int folder, const char* path, struct stat* info, \
                  int flags) {                                                                  \
-    return Stat(folder, path, flags, info, [&](auto shown) {                                   \
-      return next_##versioned(version, folder, shown, info, flags);                            \
-    });                                                                                        \
+    return Stat(folder, path, flags, info,                                                     \
+                [&] { return next_##versioned(version, folder, path, info, flags); });         \
   }
 
 TRAINSHED_WRAP_STAT(stat, __xstat, 0)
@@ -102,28 +109,31 @@ TRAINSHED_WRAP_STAT_AT(fstatat64, __fxstatat64)
 
 TRAINSHED_WRAP(int, statx, int folder, const char* path, int flags, unsigned mask,
                struct statx* info) {
-  const int result = Inspect(folder, path, flags, [&](const char* shown) {
-    return next_statx(folder, shown, flags, mask, info);
+  const int result = Inspect(folder, path, flags, [&](const char* shown, int used) {
+    return next_statx(folder, shown, used, mask, info);
   });
   if (result == 0) NoteLookedAt(makedev(info->stx_dev_major, info->stx_dev_minor), info->stx_ino);
   return result;
 }
 
 TRAINSHED_WRAP(int, access, const char* path, int mode) {
-  return Access(AT_FDCWD, path, [&](const char* shown) { return next_access(shown, mode); });
+  return Access(AT_FDCWD, path, 0,
+                [&](const char* shown, int) { return next_access(shown, mode); });
 }
 TRAINSHED_WRAP(int, eaccess, const char* path, int mode) {
-  return Access(AT_FDCWD, path, [&](const char* shown) { return next_eaccess(shown, mode); });
+  return Access(AT_FDCWD, path, 0,
+                [&](const char* shown, int) { return next_eaccess(shown, mode); });
 }
 TRAINSHED_WRAP(int, faccessat, int folder, const char* path, int mode, int flags) {
-  return Access(folder, path,
-                [&](const char* shown) { return next_faccessat(folder, shown, mode, flags); });
+  return Access(folder, path, flags, [&](const char* shown, int used) {
+    return next_faccessat(folder, shown, mode, used);
+  });
 }
 
 // Copying a file with its attributes asks for them by path.
 TRAINSHED_WRAP(ssize_t, listxattr, const char* path, char* list, size_t size) {
-  Text buffer;
-  const char* shown = PathToRead(AT_FDCWD, path, buffer);
+  Copy copy;
+  const char* shown = PathToRead(AT_FDCWD, path, copy);
   return next_listxattr(shown == nullptr ? path : shown, list, size);
 }
 

@@ -3,6 +3,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <optional>
 
 #include "worker/tracer/preload/journal.h"
 #include "worker/tracer/preload/pins.h"
@@ -11,20 +12,22 @@
 namespace trainshed::tracer {
 namespace {
 
-// `open` takes the path to use, and returns a descriptor or -1.
+// `open` takes the path and the flags to use, and returns a descriptor or -1.
 template <typename Function>
 int Open(int folder, const char* path, int flags, Function open) {
   int descriptor = -1;
   if ((flags & O_ACCMODE) == O_RDONLY && (flags & (O_CREAT | O_TRUNC)) == 0) {
-    Text buffer;
-    const char* shown = PathToOpen(folder, path, buffer);
-    if (shown != nullptr || path == nullptr) descriptor = open(shown);
+    Copy copy;
+    const char* shown = PathToOpen(folder, path, copy);
+    if (shown != nullptr || path == nullptr) {
+      descriptor = open(shown, copy.memory ? flags & ~O_NOFOLLOW : flags);
+    }
   } else if (IsStaleBytecode(folder, path)) {
     errno = EACCES;
-  } else {
-    Pin* pin = (flags & O_TMPFILE) == O_TMPFILE ? nullptr : BeforeChange(folder, path);
-    descriptor = open(path);
-    if (descriptor >= 0) Release(pin);
+  } else if (const std::optional<Pin*> pin =
+                 (flags & O_TMPFILE) == O_TMPFILE ? nullptr : BeforeChange(folder, path)) {
+    descriptor = open(path, flags);
+    if (descriptor >= 0) Release(*pin);
     if (descriptor < 0 && errno == EEXIST) NoteInTheWay(folder, path);
   }
   NoteOpened(descriptor, flags);
@@ -41,7 +44,7 @@ int FlagsOf(const char* mode) {
 template <typename Function>
 FILE* OpenStream(const char* path, const char* mode, Function open) {
   FILE* stream = nullptr;
-  Open(AT_FDCWD, path, FlagsOf(mode), [&](const char* shown) {
+  Open(AT_FDCWD, path, FlagsOf(mode), [&](const char* shown, int /*flags*/) {
     stream = open(shown);
     return stream == nullptr ? -1 : fileno(stream);
   });
@@ -56,31 +59,33 @@ int Created(int descriptor) {
 }  // namespace
 
 // On x86-64 the optional mode is passed as a fixed argument would be.
-#define TRAINSHED_WRAP_OPENS(open, openat, open_2, openat_2, creat, fopen, freopen)               \
-  TRAINSHED_WRAP(int, open, const char* path, int flags, mode_t mode) {                           \
-    return Open(AT_FDCWD, path, flags,                                                            \
-                [&](auto shown) { return next_##open(shown, flags, mode); });                     \
-  }                                                                                               \
-  TRAINSHED_WRAP(int, openat, int folder, const char* path, int flags, mode_t mode) {             \
-    return Open(folder, path, flags,                                                              \
-                [&](auto shown) { return next_##openat(folder, shown, flags, mode); });           \
-  }                                                                                               \
-  TRAINSHED_WRAP(int, open_2, const char* path, int flags) {                                      \
-    return Open(AT_FDCWD, path, flags, [&](auto shown) { return next_##open_2(shown, flags); });  \
-  }                                                                                               \
-  TRAINSHED_WRAP(int, openat_2, int folder, const char* path, int flags) {                        \
-    return Open(folder, path, flags,                                                              \
-                [&](auto shown) { return next_##openat_2(folder, shown, flags); });               \
-  }                                                                                               \
-  TRAINSHED_WRAP(int, creat, const char* path, mode_t mode) {                                     \
-    return Open(AT_FDCWD, path, O_WRONLY, [&](auto shown) { return next_##creat(shown, mode); }); \
-  }                                                                                               \
-  TRAINSHED_WRAP(FILE*, fopen, const char* path, const char* mode) {                              \
-    return OpenStream(path, mode, [&](auto shown) { return next_##fopen(shown, mode); });         \
-  }                                                                                               \
-  TRAINSHED_WRAP(FILE*, freopen, const char* path, const char* mode, FILE* stream) {              \
-    return OpenStream(path, mode,                                                                 \
-                      [&](auto shown) { return next_##freopen(shown, mode, stream); });           \
+#define TRAINSHED_WRAP_OPENS(open, openat, open_2, openat_2, creat, fopen, freopen)              \
+  TRAINSHED_WRAP(int, open, const char* path, int flags, mode_t mode) {                          \
+    return Open(AT_FDCWD, path, flags,                                                           \
+                [&](auto shown, int used) { return next_##open(shown, used, mode); });           \
+  }                                                                                              \
+  TRAINSHED_WRAP(int, openat, int folder, const char* path, int flags, mode_t mode) {            \
+    return Open(folder, path, flags,                                                             \
+                [&](auto shown, int used) { return next_##openat(folder, shown, used, mode); }); \
+  }                                                                                              \
+  TRAINSHED_WRAP(int, open_2, const char* path, int flags) {                                     \
+    return Open(AT_FDCWD, path, flags,                                                           \
+                [&](auto shown, int used) { return next_##open_2(shown, used); });               \
+  }                                                                                              \
+  TRAINSHED_WRAP(int, openat_2, int folder, const char* path, int flags) {                       \
+    return Open(folder, path, flags,                                                             \
+                [&](auto shown, int used) { return next_##openat_2(folder, shown, used); });     \
+  }                                                                                              \
+  TRAINSHED_WRAP(int, creat, const char* path, mode_t mode) {                                    \
+    return Open(AT_FDCWD, path, O_WRONLY,                                                        \
+                [&](auto shown, int) { return next_##creat(shown, mode); });                     \
+  }                                                                                              \
+  TRAINSHED_WRAP(FILE*, fopen, const char* path, const char* mode) {                             \
+    return OpenStream(path, mode, [&](auto shown) { return next_##fopen(shown, mode); });        \
+  }                                                                                              \
+  TRAINSHED_WRAP(FILE*, freopen, const char* path, const char* mode, FILE* stream) {             \
+    return OpenStream(path, mode,                                                                \
+                      [&](auto shown) { return next_##freopen(shown, mode, stream); });          \
   }
 
 TRAINSHED_WRAP_OPENS(open, openat, __open_2, __openat_2, creat, fopen, freopen)

@@ -1,5 +1,6 @@
 #include "worker/tracer/preload/paths.h"
 
+#include <linux/memfd.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -78,6 +79,10 @@ RawFile::~RawFile() {
   const int saved = errno;
   if (descriptor_ >= 0) syscall(SYS_close, descriptor_);
   errno = saved;
+}
+
+void RawFile::MakeInMemory() {
+  descriptor_ = static_cast<int>(syscall(SYS_memfd_create, "trainshed", MFD_CLOEXEC));
 }
 
 bool RawFile::Write(std::string_view data) const {

@@ -41,10 +41,14 @@ class Text {
 
 class RawFile {
  public:
+  RawFile() = default;
   RawFile(int folder, const char* path, int flags, mode_t mode = 0600);
   RawFile(const RawFile&) = delete;
   RawFile& operator=(const RawFile&) = delete;
   ~RawFile();
+
+  // Becomes a new file that lies in memory. It must not be open yet.
+  void MakeInMemory();
 
   int get() const { return descriptor_; }
   explicit operator bool() const { return descriptor_ >= 0; }
@@ -53,7 +57,7 @@ class RawFile {
   std::string_view Read(int64_t offset, PathBuffer& buffer) const;
 
  private:
-  int descriptor_;
+  int descriptor_ = -1;
 };
 
 bool RawStat(int folder, const char* path, struct stat& info, int flags = 0);

@@ -80,8 +80,17 @@ bool HasChanged(Pin& pin) {
   return true;
 }
 
+bool WriteAsSubmitted(const Pin& pin, const RawFile& file) {
+  if (!file.Write(ContentOf(pin))) return false;
+  const timespec time{pin.modify_time / 1'000'000'000, pin.modify_time % 1'000'000'000};
+  const std::array times = {time, time};
+  fchmod(file.get(), (pin.mode & 0777) | S_IRUSR);
+  futimens(file.get(), times.data());
+  return true;
+}
+
 // Puts the path of the pin's copy in `copy`, and makes it if no process has yet.
-[[gnu::noinline]] bool MakeCopy(const Pin& pin, Text& copy) {
+[[gnu::noinline]] bool CopyToMirror(const Pin& pin, Text& copy) {
   copy.Cut(0);
   copy.Add(Table()->mirror.data()).Add(PathOf(pin));
   if (struct stat info{}; RawStat(AT_FDCWD, copy.c_str(), info)) return true;
@@ -90,17 +99,19 @@ bool HasChanged(Pin& pin) {
   Text partial;
   partial.Add(Table()->mirror.data()).Add(".").AddNumber(syscall(SYS_gettid));
   const RawFile file(AT_FDCWD, partial.c_str(), O_WRONLY | O_CREAT | O_TRUNC);
-  const timespec time{pin.modify_time / 1'000'000'000, pin.modify_time % 1'000'000'000};
-  const std::array times = {time, time};
-  if (!file.Write(ContentOf(pin))) return false;
-  fchmod(file.get(), (pin.mode & 0777) | S_IRUSR);
-  futimens(file.get(), times.data());
   // A link, unlike a rename, leaves alone a copy that another process has opened meanwhile.
-  const bool placed = syscall(SYS_link, partial.c_str(), copy.c_str()) == 0 || errno == EEXIST ||
-                      syscall(SYS_rename, partial.c_str(), copy.c_str()) == 0;
-  const KeepErrno keep;
+  const bool placed = WriteAsSubmitted(pin, file) &&
+                      (syscall(SYS_link, partial.c_str(), copy.c_str()) == 0 || errno == EEXIST ||
+                       syscall(SYS_rename, partial.c_str(), copy.c_str()) == 0);
   syscall(SYS_unlink, partial.c_str());
   return placed;
+}
+
+bool CopyToMemory(const Pin& pin, Copy& copy) {
+  copy.memory.MakeInMemory();
+  copy.path.Cut(0);
+  copy.path.Add("/proc/thread-self/fd/").AddNumber(copy.memory.get());
+  return WriteAsSubmitted(pin, copy.memory);
 }
 
 // A shell reads its script bit by bit as it runs, so a later edit would reach even an open file.
@@ -128,39 +139,52 @@ bool IsOwnScript(const Pin& pin) {
   return FindPin(folder, source.view(), buffer);
 }
 
-[[gnu::noinline]] void SaveEdit(const Pin& pin, Text& copy) {
+// The worker takes the folder of edits for a sign that some were saved, so empty folders go too.
+void RemoveUnsavedEdit(Text& copy) {
+  const KeepErrno keep;
+  syscall(SYS_unlink, copy.c_str());
+  for (const size_t top = std::strlen(Table()->edits.data()); copy.view().size() > top;) {
+    copy.Cut(copy.view().rfind('/'));
+    syscall(SYS_rmdir, copy.c_str());
+  }
+}
+
+[[gnu::noinline]] bool SaveEdit(const Pin& pin, Text& copy) {
   const RawFile edit(AT_FDCWD, CPathOf(pin), O_RDONLY | O_NONBLOCK);
-  if (!edit) return;
+  if (!edit) return true;
   copy.Cut(0);
   RawMakeFolders(copy.Add(Table()->edits.data()).Add(PathOf(pin)).view(), /*parents_only=*/true);
   const RawFile saved(AT_FDCWD, copy.c_str(), O_WRONLY | O_CREAT | O_TRUNC);
   PathBuffer buffer;
   for (int64_t offset = 0;; offset += std::ssize(buffer)) {
     const std::string_view piece = edit.Read(offset, buffer);
-    if (!saved.Write(piece) || piece.size() < buffer.size()) return;
+    if (!saved.Write(piece)) break;
+    if (piece.size() < buffer.size()) return true;
   }
+  RemoveUnsavedEdit(copy);
+  return false;
 }
 
 }  // namespace
 
-const char* PathToRead(int folder, const char* path, Text& buffer) {
+const char* PathToRead(int folder, const char* path, Copy& copy) {
   if (!HasPins() || path == nullptr) return path;
   const int saved = errno;
-  Pin* pin = FindPin(folder, path, buffer);
+  Pin* pin = FindPin(folder, path, copy.path);
   if (pin != nullptr && (IsOwnScript(*pin) || HasChanged(*pin))) {
-    if (!MakeCopy(*pin, buffer)) return nullptr;
-    path = buffer.c_str();
+    if (!CopyToMirror(*pin, copy.path) && !CopyToMemory(*pin, copy)) return nullptr;
+    path = copy.path.c_str();
   }
   errno = saved;
   return path;
 }
 
-const char* PathToOpen(int folder, const char* path, Text& buffer) {
+const char* PathToOpen(int folder, const char* path, Copy& copy) {
   if (!HasPins() || path == nullptr || !IsPython() || !std::string_view(path).ends_with(".pyc")) {
-    return PathToRead(folder, path, buffer);
+    return PathToRead(folder, path, copy);
   }
   const KeepErrno keep;
-  Pin* source = FindSourcePin(folder, path, buffer);
+  Pin* source = FindSourcePin(folder, path, copy.path);
   struct stat bytecode{};
   struct stat text{};
   if (source == nullptr || !RawStat(folder, path, bytecode)) return path;
@@ -182,12 +206,15 @@ bool IsStaleBytecode(int folder, const char* path) {
   return source != nullptr && HasChanged(*source);
 }
 
-Pin* BeforeChange(int folder, const char* path) {
+std::optional<Pin*> BeforeChange(int folder, const char* path) {
   if (!HasPins() || path == nullptr) return nullptr;
-  const KeepErrno keep;
+  const int saved = errno;
   Text buffer;
   Pin* pin = FindPin(folder, path, buffer);
-  if (pin != nullptr && pin->kind != Pin::kFolder && HasChanged(*pin)) SaveEdit(*pin, buffer);
+  if (pin != nullptr && pin->kind != Pin::kFolder && HasChanged(*pin) && !SaveEdit(*pin, buffer)) {
+    return std::nullopt;
+  }
+  errno = saved;
   return pin != nullptr && pin->released == 0 ? pin : nullptr;
 }
 
