@@ -12,3 +12,8 @@ target_link_libraries(trainer_cpu PRIVATE DNNL::dnnl OpenMP::OpenMP_CXX)
 # These let loops vectorize, and unlike -ffast-math they keep NaN and the order of sums.
 target_compile_options(trainer_cpu PRIVATE -fno-math-errno -fno-trapping-math -ffp-contract=fast
                        $<IF:$<BOOL:${TRAINSHED_SANITIZER}>,-O1,-O3>)
+# GCC aligns the frames that it moves off the stack, to catch a use after return, to only 32 bytes,
+# and then stores AVX-512 vectors in them.
+if(TRAINSHED_SANITIZER STREQUAL "address")
+  target_compile_options(trainer_cpu PRIVATE --param=asan-use-after-return=0)
+endif()
