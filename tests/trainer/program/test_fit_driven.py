@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 
 import trainshed
 from fit_checks import assert_fits_alike, keras_process, on, printed
+from harness import causes
 from keras_side import assert_close, build, examples, state_of
 from relay import Relay
 from tests.trainer.gpu import host_build
@@ -109,6 +111,35 @@ def check_a_dataset_with_callbacks():
 def test_a_dataset_and_callbacks_give_the_result_of_keras_even_after_a_kill(run, shed):
     run(check_a_dataset_with_callbacks)
     assert len(shed.json("list")[0]["attempts"]) == 2
+
+
+def check_a_fit_that_makes_way(gate):
+    import keras
+
+    def wait_in_the_first_attempt(epoch, _):
+        if epoch == 2 and os.environ.get("TRAINSHED_ATTEMPT") == "1":
+            Path(gate).read_text()
+
+    def make(_):
+        x, y = examples(20)
+        callbacks = [keras.callbacks.LambdaCallback(on_epoch_begin=wait_in_the_first_attempt)]
+        keywords = {"batch_size": 6, "epochs": 4, "shuffle": False, "callbacks": callbacks}
+        return build("classifier"), keywords | {"x": x, "y": y}
+
+    said = assert_fits_alike(make, preemptible=True, retries=0, memory="2GiB")[2]
+    assert "resuming after epoch 2" in said
+
+
+@pytest.mark.full
+@on("tensorflow")
+def test_a_preempted_fit_goes_on_to_the_result_of_keras(process, shed, gate):
+    shed.start("--host-memory=3G")
+    with ThreadPoolExecutor(1) as pool:
+        fit = pool.submit(process, shed, check_a_fit_that_makes_way, str(gate))
+        gate.wait_for_job()
+        shed.cli("run", "--priority=1", "--memory=2G", "--", "true")
+        fit.result()
+    assert causes(shed.json("status", "1")) == ["preempted", "none"]
 
 
 def check_a_loader_and_a_callback_at_each_batch():
