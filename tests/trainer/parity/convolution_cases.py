@@ -124,11 +124,16 @@ TRANSPOSED = {
         IMAGE, lambda: L.Conv2DTranspose(3, 3, (2, 3), "same", output_padding=(0, 2))
     ),
     "transposed2d_pointwise": between(IMAGE, lambda: L.Conv2DTranspose(3, 1, activation="relu")),
-    "transposed2d_dilated": between(
-        IMAGE, lambda: L.Conv2DTranspose(3, (2, 3), padding="same", dilation_rate=(3, 2))
-    ),
     "transposed2d_frozen": between(IMAGE, lambda: frozen(L.Conv2DTranspose(3, 3, 2))),
-    "transposed1d_dilated": between(SERIES, lambda: L.Conv1DTranspose(3, 3, dilation_rate=2)),
+    # TensorFlow can dilate these only with oneDNN, which it leaves off on older processors.
+    "transposed2d_dilated": between(
+        IMAGE,
+        lambda: L.Conv2DTranspose(3, (2, 3), padding="same", dilation_rate=(3, 2)),
+        backend="jax",
+    ),
+    "transposed1d_dilated": between(
+        SERIES, lambda: L.Conv1DTranspose(3, 3, dilation_rate=2), backend="jax"
+    ),
 }
 
 
