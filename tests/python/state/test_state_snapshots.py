@@ -307,6 +307,23 @@ rows = [Slow(), Slow(), np.frombuffer(mmap.mmap(-1, 1 << 20), int)]
     )
 
 
+def test_a_value_that_is_slow_to_read_hides_none_that_follow_it(tmp_path):
+    setup = """
+import time
+class Tensor:
+    __module__ = "cupy"  # A child must not touch that library's objects.
+    def __reduce__(self):
+        end = time.thread_time() + 0.1
+        while time.thread_time() < end: pass
+        return list, ()
+import sys; sys.modules["cupy"] = type(sys)("cupy")
+rows = [Tensor(), Tensor(), Tensor()]
+"""
+    fresh_python.run(
+        tmp_path, f"cell({setup!r}, 1); snapshots.wait(); assert ended == [(1, None)], ended"
+    )
+
+
 def test_a_set_that_arrives_in_another_order_is_listed(tmp_path):
     # The table has stayed large, where a new set's is small.
     setup = """

@@ -73,9 +73,11 @@ class _Searcher(Pickler):
     def reducer_override(self, value: Any) -> Any:
         if self._samples and time.thread_time() > self._deadline:
             raise _NothingHere
+        finds = self._finds
         reduction = super().reducer_override(value)
-        # What a framework's object leads to is worth looking at, however long that takes.
-        if str(type(value).__module__).startswith(("keras.", "torch.", "transformers.")):
+        # What a find or a framework's object leads to is worth looking at, however long that took.
+        of_framework = str(type(value).__module__).startswith(("keras.", "torch.", "transformers."))
+        if of_framework or self._finds > finds:
             self._renew_patience()
         return reduction
 
