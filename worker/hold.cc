@@ -1,5 +1,6 @@
 #include "worker/hold.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "worker/process/collectives.h"
@@ -8,26 +9,37 @@ namespace trainshed::worker {
 namespace {
 
 constexpr absl::Duration kTimeBetweenLooks = absl::Seconds(2);
+// Some drivers never say what a process holds.
+constexpr absl::Duration kLongestWaitForReading = absl::Seconds(2);
 
 }  // namespace
 
 void Hold::Obey(const v1::AttendResponse& orders, bool ending) {
   parker_.CheckDeadline();
   const bool park = orders.parked() && (parker_.parked() || !ending);
+  park_asked_ = park ? std::min(park_asked_, MonotonicNow()) : absl::InfiniteFuture();
   if (parker_.MustMove(park)) {
     // The server decided on an older report.
     if (park) obstacle_ = FindObstacle();
-    if (!park || obstacle_.empty()) {
-      if (park) watchdog_.SetParkedRoom(orders.parked_bytes());
+    if (!park || (obstacle_.empty() && IsKnownToFit(orders.parked_bytes()))) {
       SetFrozen(false);
       parker_.Move(gpus_.processes());
     }
   }
-  if (!parker_.moving() && !parker_.parked()) watchdog_.SetParkedRoom(0);
+  if (!parker_.moving() && !parker_.parked()) {
+    watchdog_.SetParkedRoom(0);
+  } else if (park) {
+    watchdog_.SetParkedRoom(orders.parked_bytes());
+  }
   // A job that cannot be parked is about to be told so, and need not stop for that moment.
   const bool refused = orders.parked() && !parker_.parked();
   SetFrozen(orders.frozen() && !ending && !parker_.moving() && (frozen_ || !refused));
   if (!parker_.moving() && !ending) Narrate();
+}
+
+bool Hold::IsKnownToFit(Bytes room) const {
+  return gpus_.used() <= room &&
+         (!gpus_.reading_lags() || MonotonicNow() - park_asked_ >= kLongestWaitForReading);
 }
 
 void Hold::SetFrozen(bool frozen) {

@@ -38,6 +38,8 @@ class Hold {
  private:
   // Why the driver would refuse or damage the job, as a clause. Else empty.
   std::string FindObstacle() const;
+  // Until it is, the job stays on its GPU: the server widens the room as it learns the job's size.
+  bool IsKnownToFit(Bytes room) const;
   void SetFrozen(bool frozen);
   void Narrate();
 
@@ -50,6 +52,8 @@ class Hold {
   // As last found. Looking takes a walk through the job's threads, so it is not done each time.
   std::string obstacle_;
   absl::Time next_look_ = absl::InfinitePast();
+  // Since when the job has been meant to be parked.
+  absl::Time park_asked_ = absl::InfiniteFuture();
   // What the job's log last said of it.
   std::string told_;
 };

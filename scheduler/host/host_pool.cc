@@ -136,7 +136,7 @@ class HostPool final : public Pool {
       Device& gpu = host_.DeviceFor(shares[index].device, shares[index].kind);
       urgent = ReportOnGpu(gpu, gpu.TenantOf(report.job), report.gpus[index]) || urgent;
     }
-    return urgent;
+    return urgent || HasOutgrownItsRoom(host_, entry);
   }
 
   Circumstances Review(const Entry& entry, Outcome& outcome) const override {

@@ -1,6 +1,7 @@
 #include "scheduler/host/parking.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "scheduler/host/placement.h"
@@ -30,6 +31,14 @@ Bytes BudgetToReturnWith(const Device& gpu, const Tenant& tenant) {
   }
   const Bytes known = std::max(tenant.Need(), kSmallestGpuGuess);
   return std::max({used, tenant.usage.wanted, std::min(budget, WithMargin(known, gpu.kind()))});
+}
+
+// The worker waits for this room, unless the memory has already moved.
+void WidenRoomOrGiveUp(Host& host, Entry& entry) {
+  Parking parking = entry.attempt().parking.value();
+  const Bytes before = std::exchange(parking.size, SizeToPark(host, entry));
+  const bool goes_on = entry.run.parked || parking.size - before <= host.memory().ledger().Free();
+  SetStep(host, entry, goes_on ? std::optional(parking) : std::nullopt);
 }
 
 void FinishLeaving(Host& host, Entry& entry) {
@@ -89,7 +98,7 @@ std::string WhyNotParkable(const Host& host, const Entry& entry) {
   const std::string& of_driver = host.DeviceOf(attempt.gpus().front()).reading().park_obstacle;
   if (!of_driver.empty()) return of_driver;
   if (attempt.gpus().size() > 1) return "it has several GPUs, which may share memory";
-  if (attempt.stop || attempt.parking) return "it is already on the move";
+  if (attempt.stop || attempt.parking || entry.run.parked) return "it is already on the move";
   if (!entry.run.park_obstacle) return "its worker has not said that it can be parked";
   if (!entry.run.park_obstacle->empty()) return *entry.run.park_obstacle;
   const Bytes size = SizeToPark(host, entry);
@@ -107,6 +116,12 @@ void Park(Host& host, Entry& entry, ParkReason reason) {
   ForgetPauses(host, entry);
 }
 
+bool HasOutgrownItsRoom(const Host& host, const Entry& entry) {
+  const Attempt& attempt = entry.attempt();
+  return attempt.IsAt(ParkStep::kLeaving) &&
+         host.DeviceOf(attempt.gpus().front()).ledger().UseOf(entry.job.id) > attempt.parked_size();
+}
+
 bool HasFinishedStep(const Entry& entry) {
   const Run& run = entry.run;
   // A worker that has not yet reported to this scheduler has no obstacle, not even an empty one.
@@ -118,6 +133,7 @@ bool HasFinishedStep(const Entry& entry) {
 void AdvanceParking(Host& host) {
   for (const auto& [number, entry] : host.state.running) {
     const Attempt& attempt = entry->attempt();
+    if (HasOutgrownItsRoom(host, *entry)) WidenRoomOrGiveUp(host, *entry);
     if (HasFinishedStep(*entry)) {
       entry->run.parked ? FinishLeaving(host, *entry) : SetStep(host, *entry, std::nullopt);
     }

@@ -18,6 +18,10 @@ std::string WhyNotParkable(const Host& host, const Entry& entry);
 // For an attempt that can be parked.
 void Park(Host& host, Entry& entry, ParkReason reason);
 
+// Whether the attempt is being parked, and now holds more than the host memory set aside for
+// that.
+bool HasOutgrownItsRoom(const Host& host, const Entry& entry);
+
 // Whether the attempt's latest report ends the step of its parking that is under way.
 bool HasFinishedStep(const Entry& entry);
 

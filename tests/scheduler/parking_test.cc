@@ -14,8 +14,8 @@ class ParkingTest : public GpuTest {
     Read();
   }
 
-  void Say(JobId job, bool parked, std::string obstacle = "") {
-    const Bytes held = parked ? 0 : GiB(3);
+  void Say(JobId job, bool parked, std::string obstacle = "", Bytes size = GiB(3)) {
+    const Bytes held = parked ? 0 : size;
     parked ? void(cards_.at("a").jobs.erase(job)) : void(cards_.at("a").jobs[job] = held);
     Apply(UsageReported{.job = job,
                         .attempt = Of(job).attempts,
@@ -26,11 +26,11 @@ class ParkingTest : public GpuTest {
     ReadFor(absl::Seconds(1));
   }
 
-  JobId StartPreemptible() {
+  JobId StartPreemptible(Bytes size = GiB(3)) {
     Request request = Capped(GiB(3));
     request.preemptible = true;
     const JobId job = Submit(request);
-    Say(job, /*parked=*/false);
+    Say(job, /*parked=*/false, "", size);
     return job;
   }
 
@@ -96,6 +96,29 @@ TEST_F(ParkingTest, WithoutHostMemoryToHoldItItIsRequeued) {
   Submit(Declared(GiB(6)));
   const JobId low = StartPreemptible();
   SubmitUrgent();
+  EXPECT_EQ(StepOf(low), std::nullopt);
+  ASSERT_TRUE(Of(low).stop);
+  EXPECT_THAT(Of(low).stop->summary, HasSubstr("of host memory"));
+}
+
+TEST_F(ParkingTest, TheRoomOnTheHostGrowsWithAJobThatHasNotLeftYet) {
+  const JobId low = StartPreemptible(GiB(1));
+  const JobId urgent = SubmitUrgent();
+  ASSERT_EQ(StepOf(low), ParkStep::kLeaving);
+  EXPECT_LT(HostCharge(), GiB(2));
+  Say(low, /*parked=*/false);
+  EXPECT_EQ(StepOf(low), ParkStep::kLeaving);
+  EXPECT_GE(HostCharge(), GiB(3));
+  Say(low, /*parked=*/true);
+  EXPECT_TRUE(Of(urgent).running);
+}
+
+TEST_F(ParkingTest, AJobThatOutgrowsTheHostsFreeMemoryBeforeItLeavesIsRequeued) {
+  Submit(Declared(GiB(6)));
+  const JobId low = StartPreemptible(GiB(1));
+  SubmitUrgent();
+  ASSERT_EQ(StepOf(low), ParkStep::kLeaving);
+  Say(low, /*parked=*/false);
   EXPECT_EQ(StepOf(low), std::nullopt);
   ASSERT_TRUE(Of(low).stop);
   EXPECT_THAT(Of(low).stop->summary, HasSubstr("of host memory"));

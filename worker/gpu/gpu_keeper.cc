@@ -111,6 +111,19 @@ bool GpuKeeper::busy_on_display() const {
                              [](const Gpu& gpu) { return gpu.busy() && gpu.grant.display(); });
 }
 
+Bytes GpuKeeper::used() const {
+  Bytes sum = 0;
+  for (const Gpu& gpu : gpus_) {
+    sum += std::max(gpu.reading.counted + gpu.uncounted, gpu.orders.measured_bytes());
+  }
+  return sum;
+}
+
+bool GpuKeeper::reading_lags() const {
+  return std::ranges::any_of(
+      gpus_, [](const Gpu& gpu) { return gpu.orders.measured_bytes() < gpu.reading.counted; });
+}
+
 int GpuKeeper::processes() const { return gpus_.empty() ? 0 : gpus_.front().reading.processes; }
 
 std::string GpuKeeper::ParkObstacle() const {

@@ -42,6 +42,10 @@ class GpuKeeper {
   // Some GPU that the job has touched is computing; one that drives a display is.
   bool busy() const;
   bool busy_on_display() const;
+  // What it holds on all its GPUs, by the guard's count or the driver's reading if that is more.
+  Bytes used() const;
+  // The driver's latest reading is below the guard's count, so its contexts may not be known yet.
+  bool reading_lags() const;
   // How many of its processes have asked for GPU memory.
   int processes() const;
   // What it has of the kinds of memory that the driver cannot park, as a clause. Else empty.

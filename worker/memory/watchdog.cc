@@ -45,8 +45,9 @@ void Watchdog::SetBudget(Bytes budget) {
 }
 
 void Watchdog::SetParkedRoom(Bytes room) {
-  if (std::exchange(parked_room_, room) == room) return;
-  used_before_parking_ = used();
+  const Bytes before = std::exchange(parked_room_, room);
+  if (before == room) return;
+  if (before == 0) used_before_parking_ = used();
   LimitMeter();
 }
 

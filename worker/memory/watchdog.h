@@ -18,6 +18,7 @@ class Watchdog {
 
   void SetBudget(Bytes budget);
   // Up to so much of what the job gains from now on is its parked GPU memory, and does not count.
+  // A room that is widened keeps its starting point.
   void SetParkedRoom(Bytes room);
   // For a job that has been asked to end: it runs on, with a little more room, and is never paused.
   void StopPausing();

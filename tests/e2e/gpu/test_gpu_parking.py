@@ -1,9 +1,12 @@
 """Parking on the stand-ins, which keep the driver's states and failures but move no memory."""
 
+import os
+import signal
+
 import pytest
 
 from gpu_jobs import make, start_holding, steps
-from harness import GIB, MIB, causes, python, wait_until
+from harness import GIB, MIB, causes, parent_of, python, wait_until
 from kernel_driver import Notebook, install_kernel
 
 CAP = "--gpu-memory=1200M"
@@ -116,6 +119,24 @@ def test_a_suspended_job_frees_its_gpu_and_waits_for_it_once_continued(shed, car
     wait_for_reason(shed, job_id, "parked, and waiting")
     make(shed, "done")
     assert causes(shed.wait(job_id)) == causes(shed.wait(other)) == ["none"]
+
+
+def test_a_job_that_grows_before_its_worker_acts_is_parked_with_room_for_all_of_it(shed, card):
+    words = steps("alloc=100M", "print=held", "wait=grow", "alloc=800M", "wait=end")[1:]
+    job_id = shed.submit(CAP, "--", "sh", "-c", 'echo $$; exec "$@"', "sh", *words)
+    worker = parent_of(int(shed.wait_for_output(job_id, "held").split()[0]))
+    shed.wait_for(job_id, lambda job: not job["attempts"][0]["park_obstacle"])
+    os.kill(worker, signal.SIGSTOP)
+    try:
+        shed.cli("suspend", job_id)
+        early = wait_for_reason(shed, job_id, "being parked")
+        assert early["attempts"][0]["parked_bytes"] < 500 * MIB
+        make(shed, "grow")
+        wait_until(lambda: card.used() == 1100 * MIB)
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    job = wait_for_reason(shed, job_id, "suspended, with its GPU memory parked")
+    assert job["attempts"][0]["parked_bytes"] >= 1100 * MIB
 
 
 def test_a_parked_job_can_be_cancelled_and_leaves_nothing(shed, card):
