@@ -158,8 +158,9 @@ def prey():
 def rivals():
     """A preemptible job and an urgent one, which do not fit the NVIDIA card together."""
     options = SMALL | {"device": "cuda", "gpu_memory": 5120 * MIB}
-    # So that its parked memory fits the small host.
-    steps = "cuda=8 print=1 " + "sleep=100 " * 30 + "cuda=8 print=1 result"
+    # It holds little, so that its parked memory fits the small host. A park that hangs holds it
+    # in its second allocation, and it must not end from there before it can be requeued.
+    steps = "cuda=8 print=1 " + "sleep=100 " * 30 + "cuda=8 print=1 " + "sleep=100 " * 10 + "result"
     return (
         Job("yielding", steps, options | {"preemptible": True, "priority": 1}),
         Job("urgent", "cuda=4500 print=1 sleep=200", options | {"priority": 2}),
